@@ -1,42 +1,49 @@
-"""The VRNN paper's Tables I and II with preset="paper", on PhysioNet 2012 set A.
+"""The VRNN paper's tables with preset="paper", on PhysioNet 2012 set A.
 
-python benchmarks/paper_vrnn.py [FOLDS TO RUN, of 5] [EPOCHS]
+python benchmarks/paper_vrnn.py [--folds 5] [VARIANT ...]
 """
 
-import sys
+import argparse
+from functools import partial
 
-import numpy as np
-import pandas as pd
-import tabular
-from harness import cached, challenge, ranking, show, trained
+from harness import cached, show, trained
+from masked_folds import SHARES, fold, hiding, summary
+from scipy.special import ndtri
 
-from pyro_ehr import evaluation
-from pyro_ehr.data.splits import fold_numbers
+PAPER = {"preset": "paper"}
+VARIANTS = {
+    "paper": PAPER,
+    "plain-GRU": PAPER | {"uncertainty_gate": False},
+    "VAE": PAPER | {"latent": "vae"},
+    "VAE-plain-GRU": PAPER | {"latent": "vae", "uncertainty_gate": False},
+    "cross-entropy": PAPER | {"focal_exponent": 0.0},
+    "full-attention": PAPER | {"attention": "full"},
+    "one-direction": PAPER | {"directions": 1},
+    "default": {},
+}
 
 
-def one_fold(fold, epochs):
-    cohort = challenge("a")
-    numbers = fold_numbers(cohort.patients, cohort.labels, 5, seed=0)
-    train, test = cohort.select(numbers != fold), cohort.select(numbers == fold)
-    posterior = trained(f"paper{epochs}", "VRNN", train, fold, {"preset": "paper"}, epochs=epochs)
-    row = ranking(test.labels, posterior.predict(test)["risk"].to_numpy())
-    # The paper's scale: winsorised at the 2nd and 98th percentiles, then standardised.
-    hourly = tabular.hourly(train, 48)[..., : len(train.features)]
-    low, high = np.nanpercentile(hourly, [2, 98], axis=(0, 1))
-    spread = np.nanstd(hourly.clip(low, high), (0, 1))
-    for share in (0.05, 0.1):
-        checks = posterior.posterior_predictive(
-            test.select(test.stays[:200]).with_labels(None), share, "cells", draws=50
-        )
-        truth, drawn = checks["observed_data"]["measurement"], checks["posterior_predictive"]["measurement"]
-        feature = pd.Index(train.features).get_indexer(truth["feature"].to_numpy())
-        both = [part.to_numpy().clip(low[feature], high[feature]) for part in (truth, drawn.median(("chain", "draw")))]
-        row[f"MAE {share:.0%}"] = (np.abs(both[0] - both[1]) / spread[feature]).mean()
-        row[f"correlation {share:.0%}"] = evaluation.error_uncertainty_correlation(checks)["pearson"]
+def one_fold(variant, number):
+    split = fold(number)
+    posterior = trained(f"paper-{variant}", "VRNN", split.train, number, VARIANTS[variant], validation=split.validation)
+    main = posterior.history.query("stage == 'vrnn'").set_index("epoch")
+    row = {"epochs": len(main), "best epoch": main["validation_loss"].idxmin()}
+    for share in SHARES:
+        shown = hiding(split.test, share)
+        filled = posterior.impute(shown)
+        deviation = (filled["high"] - filled["low"]).to_numpy() / (2 * ndtri(0.95)) / split.spread()
+        risk = posterior.predict(shown)["risk"].to_numpy()
+        row |= split.scores(share, risk, split.on_scale(filled["value"].to_numpy()), deviation)
     return row
 
 
 if __name__ == "__main__":
-    folds, epochs = map(int, [*sys.argv[1:], *[5, 80][len(sys.argv) - 1 :]])
-    rows = pd.DataFrame([cached(f"paper{epochs}-{k}", lambda k=k: one_fold(k, epochs)) for k in range(folds)])
-    show(f"At most {epochs} epochs", pd.concat([rows, rows.agg(["mean", "std"])]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--folds", type=int, default=5)
+    parser.add_argument("variants", nargs="*", default=["paper"], help=f"of {list(VARIANTS)}")
+    options = parser.parse_args()
+    runs = {
+        variant: [cached(f"paper-{variant}-{k}", partial(one_fold, variant, k)) for k in range(options.folds)]
+        for variant in options.variants
+    }
+    show(f"Mean of {options.folds} of 5 folds", {variant: summary(rows) for variant, rows in runs.items()})

@@ -9,6 +9,7 @@ import torch
 from pypots import classification, imputation
 from pypots.imputation.brits.data import DatasetForBRITS
 from pypots.utils.logging import logger
+from torch.utils.data import DataLoader
 
 logger.setLevel(logging.ERROR)
 __all__ = ["classification", "imputation"]
@@ -24,15 +25,25 @@ def arrays(train, *others, hours=48):
     return [{"X": ((x - mean) / spread).astype(np.float32), "y": y} for x, y in zip(grids, labels, strict=True)]
 
 
+class BRITS(classification.BRITS):
+    """PyPOTS 1.5's classifier validates on its training set, so it never stops before it has overfitted."""
+
+    def fit(self, train_set, val_set=None):
+        self._train_model(self.loader(train_set, shuffle=True), val_set and self.loader(val_set, shuffle=False))
+        self.model.load_state_dict(self.best_model_dict)
+
+    def loader(self, inputs, shuffle):
+        return DataLoader(DatasetForBRITS(inputs, return_X_ori=False, return_y=True), self.batch_size, shuffle)
+
+
 def brits(features=35, device="cpu", **options):
-    return classification.BRITS(48, features, 2, rnn_hidden_size=64, batch_size=64, device=device, **options)
+    return BRITS(48, features, 2, rnn_hidden_size=64, batch_size=64, device=device, **options)
 
 
 def brits_step(inputs, device="cpu"):
     """One optimiser step on a batch that is already assembled, as in PyPOTS's own loop."""
     peer = brits(inputs["X"].shape[-1], device)
-    loader = torch.utils.data.DataLoader(DatasetForBRITS(inputs, return_X_ori=False, return_y=True), batch_size=64)
-    batch = peer._assemble_input_for_training(next(iter(loader)))
+    batch = peer._assemble_input_for_training(next(iter(peer.loader(inputs, shuffle=False))))
     peer.model.train()
 
     def step():

@@ -191,7 +191,7 @@ class MGPMS(Model):
             )
         steps = self._token_steps(batch)
         known = steps.clamp(max=batch.steps - 1)
-        inputs = self._inputs(batch, known, *self._filtered(batch, solver))
+        inputs = self._inputs(batch, known, *self.filtered(batch, solver))
         tokens = self.embedding(inputs, torch.Generator().manual_seed(batch.seed))
         if self.summaries:
             tokens = F.gelu(tokens)
@@ -221,7 +221,7 @@ class MGPMS(Model):
             )
         return phase[:, None] + self.stride * torch.arange(count, device=device)
 
-    def _filtered(self, batch: Batch, solver: Callable[[], Solver]) -> tuple[Tensor, Tensor]:
+    def filtered(self, batch: Batch, solver: Callable[[], Solver]) -> tuple[Tensor, Tensor]:
         """Given the data up to each step, the grid [..., stay, time, feature], drawn or as its mean, and its spread.
 
         In the objective, the Monte Carlo draws add a first axis.

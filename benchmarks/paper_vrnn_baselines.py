@@ -16,7 +16,7 @@ from masked_folds import SHARES, fold, grid, hiding, summary
 from sklearn.impute import KNNImputer
 from torch import nn
 
-EPOCHS, PATIENCE = 80, 5
+EPOCHS, IMPUTER_EPOCHS, PATIENCE = 80, 40, 5
 SIZES = {"n_steps": 48, "n_features": 35, "batch_size": 64, "epochs": EPOCHS, "patience": PATIENCE, "device": "cpu"}
 SAITS = {"n_layers": 2, "d_model": 64, "n_heads": 4, "d_k": 16, "d_v": 16, "d_ffn": 128, "dropout": 0.1}
 
@@ -81,22 +81,12 @@ def gru_on(filler, split):
     return results
 
 
-def pypots_classifier(model, split, **sizes):
-    peer = model(**SIZES | sizes, n_classes=2)
+def pypots(classifier, imputer, split, **sizes):
+    """Each task gets a network of its own, as a classifier stops long before it imputes well."""
+    peer = classifier(**SIZES | sizes, n_classes=2)
     peer.fit(inputs(split, split.train), inputs(split, split.validation))
-
-    def results(x):
-        found = peer.predict({"X": x})
-        return {"risk": found["classification_proba"][:, 1], "filled": found.get("imputation")}
-
-    return results
-
-
-def saits(split):
-    """PyPOTS trains its classifier without the imputation loss, so each task gets a network of its own."""
-    classify = pypots_classifier(peers.classification.SAITS, split, **SAITS)
-    fill = pypots_imputer(peers.imputation.SAITS, split, **SAITS, epochs=40)
-    return lambda x: classify(x) | {"filled": fill(x)}
+    fill = pypots_imputer(imputer, split, **sizes, epochs=IMPUTER_EPOCHS)
+    return lambda x: {"risk": peer.predict({"X": x})["classification_proba"][:, 1], "filled": fill(x)}
 
 
 METHODS = {
@@ -104,9 +94,9 @@ METHODS = {
     "GRU-mean": partial(gru_on, stay_mean),
     "GRU-kNN": partial(gru_on, nearest_neighbours),
     "GRU-carry": partial(gru_on, carry_forward),
-    "GRU-D": partial(pypots_classifier, peers.classification.GRUD, rnn_hidden_size=64),
-    "BRITS": partial(pypots_classifier, peers.BRITS, rnn_hidden_size=64),
-    "SAITS": saits,
+    "GRU-D": partial(pypots, peers.classification.GRUD, peers.imputation.GRUD, rnn_hidden_size=64),
+    "BRITS": partial(pypots, peers.BRITS, peers.imputation.BRITS, rnn_hidden_size=64),
+    "SAITS": partial(pypots, peers.classification.SAITS, peers.imputation.SAITS, **SAITS),
     # It runs two GRUs for each feature, and has no classifier in PyPOTS.
     "M-RNN": partial(gru_on, partial(pypots_imputer, peers.imputation.MRNN, rnn_hidden_size=16, epochs=10)),
 }

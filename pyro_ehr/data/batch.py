@@ -78,8 +78,8 @@ class Batch(_Tensors):
         seed: for randomness that model and guide must share, such as dropout.
         query: "objective" in training; otherwise the one result that `Posterior` wants.
         terms: the terms of the objective to score, or None for all.
-        joined: whether latents of all steps may share one site.
-        cache: per-step results [stay, time, ...] of frozen parts, which `fit` keeps from one epoch to the next.
+        joined: whether model and guide are unchanged, so that the latents of all steps may share one site.
+        cache: results of frozen parts, which `fit` keeps between epochs and `Posterior` between runs.
         memory: set when a stay is followed live.
     """
 
@@ -100,7 +100,7 @@ class Batch(_Tensors):
     query: Query = "objective"
     terms: frozenset[str] | None = None
     joined: bool = False
-    cache: dict[str, Tensor] | None = None
+    cache: dict[str, Any] | None = None
     memory: Memory | None = None
 
     def __len__(self) -> int:

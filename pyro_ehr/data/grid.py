@@ -145,7 +145,7 @@ class Grid:
 
     def groups_within(self, steps: int, stays: int) -> list[NDArray[np.intp]]:
         """Share all stays out into groups of like length, of at most `stays`, and `steps` steps with their padding."""
-        order, groups = np.argsort(-self.lengths, kind="stable"), []
+        order, groups = np.lexsort((-self._rows.sizes, -self.lengths)), []
         while len(order):
             size = np.clip(steps // self.lengths[order[0]], 1, stays)
             groups.append(order[:size])

@@ -75,8 +75,14 @@ class Scaling:
     def to_user(self, scaled: NDArray, series: NDArray | slice = slice(None)) -> NDArray:
         """The inverse map. Far tails are cut, as sinh would blow them up, and so is anything below the floor."""
         anchor, width, centre, spread, low, high, floor = self._table[:7, series].astype(scaled.dtype)
-        warped = np.clip(scaled, low - REACH, high + REACH) * spread + centre
-        return np.maximum(np.where(width > 0, width * np.sinh(warped * (width > 0)), warped) + anchor, floor)
+        values = np.clip(scaled, low - REACH, high + REACH)
+        # In place, as this may be all the draws of a cohort.
+        values *= spread
+        values += centre
+        np.sinh(values, out=values, where=width > 0)
+        values *= np.where(width > 0, width, 1)
+        values += anchor
+        return np.maximum(values, floor, out=values)
 
     def log_slope(self, values: NDArray, series: NDArray | slice = slice(None)) -> NDArray:
         """log du/dx, which turns a density on the model's scale into one in the user's units."""

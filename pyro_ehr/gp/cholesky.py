@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.gp.solver import Solver
@@ -70,6 +70,10 @@ class CholeskySolver(Solver):
         pairs = zip(self.groups, self._split(values), strict=True)
         return self._join([group.mean_given(value, causal) for group, value in pairs])
 
+    def _whitened(self, values: Tensor) -> Tensor:
+        by_group = [group.whitened(value) for group, value in zip(self.groups, self._split(values), strict=True)]
+        return self._join([pad(part, (0, 0, 0, by_group[0].shape[1] - part.shape[1])) for part in by_group])
+
     def _prior_paths(self, noise: Tensor) -> Tensor:
         jitter = JITTER * torch.eye(self.in_time.shape[-1], dtype=self.in_time.dtype, device=noise.device)
         in_time = torch.linalg.cholesky_ex(self.in_time + jitter).L.to(noise.dtype)
@@ -113,11 +117,11 @@ class _Group:
     def log_likelihood(self, values: Tensor) -> Tensor:
         log_determinant = self.factor.diagonal(dim1=-2, dim2=-1).log().sum(1)
         constant = self.present.sum(1).to(values.dtype) * math.log(2 * math.pi) / 2
-        return -self._whitened(values).square().sum((1, 2)) / 2 - log_determinant - constant
+        return -self.whitened(values).square().sum((1, 2)) / 2 - log_determinant - constant
 
     def mean_given(self, values: Tensor, causal: bool) -> Tensor:
         """C K^-1 values, with K^-1 values for each prefix from the leading entries of e."""
-        whitened = self._whitened(values)[:, :, None]
+        whitened = self.whitened(values)[:, :, None]
         whitened = whitened * self.known_by[..., None] if causal else whitened
         solved = (self._inverse.mT @ whitened.flatten(2)).view(whitened.shape)
         weighted = (self.to_steps[..., None] * solved[:, None]).flatten(1, 2)
@@ -136,6 +140,6 @@ class _Group:
         identity = torch.eye(self.factor.shape[-1], dtype=self.factor.dtype, device=self.factor.device)
         return torch.linalg.solve_triangular(self.factor, identity, upper=False)
 
-    def _whitened(self, values: Tensor) -> Tensor:
+    def whitened(self, values: Tensor) -> Tensor:
         packed = torch.take_along_dim(values.flatten(1, 2), self.slots[..., None], 1)
         return torch.linalg.solve_triangular(self.factor, packed, upper=False)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.nn.functional import embedding, embedding_bag, pad
 
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.gp import state_space
@@ -87,16 +87,23 @@ class KalmanSolver(Solver):
         mean, innovations, _ = self._filter_means(values, None)
         return self._at_step_ends(mean if causal else mean + self._smoothing_of_means(innovations))
 
+    def _whitened(self, values: Tensor) -> Tensor:
+        self._filter_covariance()
+        return torch.cat(self._filter_means(values, None)[1], 1)
+
     def _prior_paths(self, noise: Tensor) -> Tensor:
         # An infinite first gap starts each path from the stationary law.
         gaps = torch.cat([torch.full_like(self.rows.gap[:, :1], 1e9), self.rows.gap[:, 1:]], 1)
         in_time = self._block_diagonal([state_space.shock_factor(kernel, gaps) for kernel in self.gp.time_kernels])
         factors = zip(self.gp.feature_factors(), self.orders, strict=True)
         in_features = torch.stack([factor for factor, order in factors for _ in range(order)])
-        shocks = torch.einsum("kde,srken->srkdn", in_features, noise.unflatten(2, (self.blocks, -1))).flatten(-2)
-        shocks = in_time.diagonal(dim1=-2, dim2=-1)[..., None] * shocks if self.is_diagonal else in_time @ shocks
+        if self.is_diagonal:
+            in_time = in_time.diagonal(dim1=-2, dim2=-1)[..., None]
         state, paths = None, []
-        for move, shock in zip(self.moves, shocks.reshape(*gaps.shape, -1, noise.shape[-1]).unbind(1), strict=True):
+        # Row by row, as many draws of all rows would not fit a CPU's cache.
+        for move, own_time, own_noise in zip(self.moves, in_time.unbind(1), noise.unbind(1), strict=True):
+            shock = (in_features @ own_noise.unflatten(1, (self.blocks, -1))).flatten(2)
+            shock = (own_time * shock if self.is_diagonal else own_time @ shock).view(own_noise.shape)
             state = shock if state is None else self._moved(move, state) + shock
             paths.append(self._process_of(state))
         return torch.stack(paths, 1)
@@ -112,14 +119,18 @@ class KalmanSolver(Solver):
         slots, noises = ((self.feature + 1) * self.present).unbind(1), torch.diag_embed(self.noise).unbind(1)
         identity = torch.eye(self.noise.shape[-1], dtype=excess.dtype, device=excess.device)
         in_place = self.is_diagonal and not any(t.requires_grad for t in (select_stationary, self.moves[0], self.noise))
+        first_rows = torch.arange(0, stays * size, self.gp.features, device=excess.device).view(stays, 1, -1)
         self._updates, diagonals = [], []
         for move, slot, noise in zip(self.moves, slots, noises, strict=True):
+            selected, cross = embedding(slot, select), embedding(slot, select_stationary)
+            excess = self._moved_both_sides(move, excess, in_place=in_place)
             if in_place:
-                excess.mul_(move).mul_(move.mT)
+                # H has a 1 for each component, so H P is a sum of a few rows.
+                rows = (slot[..., None] - 1).clamp(min=0) + first_rows
+                picked = embedding_bag(rows.flatten(0, 1), excess.flatten(0, 1), mode="sum").view_as(cross)
+                cross.addcmul_(picked, slot[..., None].clamp(max=1))
             else:
-                excess = self._moved_both_sides(move, excess)
-            selected = embedding(slot, select)
-            cross = torch.baddbmm(embedding(slot, select_stationary), selected, excess)
+                cross = torch.baddbmm(cross, selected, excess)
             factor = torch.linalg.cholesky_ex(torch.baddbmm(noise, cross, selected.mT)).L
             whiten = torch.linalg.solve_triangular(factor, identity, upper=False)
             gain = torch.bmm(whiten, cross)
@@ -148,8 +159,8 @@ class KalmanSolver(Solver):
         means, innovations = [], []
         for move, update, value in zip(self.moves, self._updates, values.unbind(1), strict=True):
             state = self._moved(move, state)
-            innovations.append(torch.bmm(update.whiten, torch.baddbmm(value, update.select, state, alpha=-1)))
-            state = torch.baddbmm(state, update.gain.mT, innovations[-1])
+            innovations.append(torch.bmm(update.whiten, _plus_product(value, update.select, state, -1)))
+            state = _plus_product(state, update.gain.mT, innovations[-1])
             means.append(self._process_of(state))
         return torch.stack(means, 1), innovations, state
 
@@ -158,9 +169,9 @@ class KalmanSolver(Solver):
         adjoint, added = innovations[0].new_zeros(len(self.value), self.read.shape[1], innovations[0].shape[-1]), []
         for row in reversed(range(len(self.moves))):
             select, whiten, gain = self._updates[row]
-            added.append(torch.bmm(self._read_covariances[row], adjoint))
-            surprise = torch.bmm(whiten.mT, torch.baddbmm(innovations[row], gain, adjoint, alpha=-1))
-            adjoint = self._moved(self.moves[row], torch.baddbmm(adjoint, select.mT, surprise), back=True)
+            added.append(_plus_product(None, self._read_covariances[row], adjoint))
+            surprise = torch.bmm(whiten.mT, _plus_product(innovations[row], gain, adjoint, -1))
+            adjoint = self._moved(self.moves[row], _plus_product(adjoint, select.mT, surprise), back=True)
         return torch.stack(added[::-1], 1)
 
     def _smoothing_of_variances(self) -> Tensor:
@@ -183,9 +194,11 @@ class KalmanSolver(Solver):
             return move * state
         return torch.bmm(move.mT if back else move, state.reshape(len(state), self.blocks, -1)).view(state.shape)
 
-    def _moved_both_sides(self, move: Tensor, matrix: Tensor, back: bool = False) -> Tensor:
+    def _moved_both_sides(self, move: Tensor, matrix: Tensor, back: bool = False, in_place: bool = False) -> Tensor:
         if self.is_diagonal:
-            return matrix * (move * move.mT)
+            by_block = matrix.view(len(matrix), self.blocks, self.gp.features, -1)
+            decay = (move[:, :: self.gp.features] * move.mT)[:, :, None]
+            return (by_block.mul_(decay) if in_place else by_block * decay).view_as(matrix)
         return self._moved(move, self._moved(move, matrix, back).mT, back)
 
     def _process_of(self, state: Tensor) -> Tensor:
@@ -204,3 +217,12 @@ class KalmanSolver(Solver):
             pad(block, (left, self.blocks - left - block.shape[-1])) for block, left in zip(blocks, before, strict=True)
         ]
         return torch.cat(padded, -2)
+
+
+def _plus_product(base: Tensor | None, matrix: Tensor, columns: Tensor, sign: int = 1) -> Tensor:
+    """base + sign * matrix @ columns. A CPU multiplies by one column four times as fast if it is laid out as a row."""
+    if columns.shape[-1] > 1:
+        return torch.bmm(matrix, columns) if base is None else torch.baddbmm(base, matrix, columns, alpha=sign)
+    row = columns.reshape(len(columns), 1, -1)
+    product = torch.bmm(row, matrix.mT).mT
+    return product if base is None else base.add(product, alpha=sign)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from pyro_ehr.data.batch import Batch
 
@@ -53,6 +54,10 @@ class Solver(ABC):
         """C K^-1 values: from [stay, row, slot, draw] to [stay, time, feature, draw]."""
 
     @abstractmethod
+    def _whitened(self, values: Tensor) -> Tensor:
+        """L^-1 values, with K = L L': from [stay, row, slot, column] to [stay, measurement, column]."""
+
+    @abstractmethod
     def _prior_paths(self, noise: Tensor) -> Tensor:
         """From standard normal [stay, row, state, draw] to the process at each row, [stay, row, feature, draw]."""
 
@@ -61,13 +66,15 @@ class Solver(ABC):
 
         Matheron's rule: a prior path, plus the posterior mean of what the data differ from that path's measurements by.
         """
-        columns = _draws_last(noise)
+        return _draws_first(self._drawn(_draws_last(noise), self.value, causal), noise)
+
+    def _drawn(self, noise: Tensor, values: Tensor, causal: bool) -> Tensor:
         slots = self.value.shape[-1]
-        paths = self._prior_paths(columns[:, :, slots:])
-        simulated = torch.take_along_dim(paths, self.feature[..., None], 2)
-        simulated = simulated + self.noise.sqrt()[..., None] * columns[:, :, :slots]
-        residuals = (self.value[..., None] - simulated) * self.present[..., None]
-        return _draws_first(self._at_step_ends(paths) + self._mean_given(residuals, causal), noise)
+        paths = self._prior_paths(noise[:, :, slots:])
+        simulated = paths.gather(2, self.feature[..., None].expand(-1, -1, -1, paths.shape[-1]))
+        simulated = simulated + self.noise.sqrt()[..., None] * noise[:, :, :slots]
+        residuals = (values[..., None] - simulated) * self.present[..., None]
+        return self._at_step_ends(paths) + self._mean_given(residuals, causal)
 
     def prior_draws(self, noise: Tensor) -> Tensor:
         """As `draws`, given no data."""
@@ -77,17 +84,38 @@ class Solver(ABC):
     def _at_step_ends(self, by_row: Tensor) -> Tensor:
         """From [stay, row, ...] to [stay, time, ...]."""
         last = self.rows.last
-        return by_row.gather(1, last.view(*last.shape, *[1] * (by_row.dim() - 2)).expand(-1, -1, *by_row.shape[2:]))
+        first_rows = torch.arange(len(last), device=last.device)[:, None] * by_row.shape[1]
+        return by_row.flatten(0, 1).index_select(0, (first_rows + last).flatten()).unflatten(0, last.shape)
 
     def normal_scores(self, noise: Tensor) -> Tensor:
         """The GP as a copula: joint draws of what would have been measured, each cell standardised to N(0, 1).
 
-        `noise` is as in `draws`, with one more column per feature for the measurement noise.
+        From standard normal [stay, row, column, draw] to [stay, time, feature, draw]. The columns are those of
+        `gp.noise_shape`, and one for each feature's measurement noise.
         """
-        own = self.gp.likelihood.noise
-        white = _draws_first(self._at_step_ends(_draws_last(noise[..., -self.gp.features :])), noise)
-        deviations = self.draws(noise[..., : -self.gp.features], causal=False) - self.mean(causal=False)
-        return (deviations + own.sqrt() * white) / (self.variance(causal=False) + own).sqrt()
+        own, features = self.gp.likelihood.noise[:, None], self.gp.features
+        deviations = self._drawn(noise[:, :, :-features], torch.zeros_like(self.value), causal=False)
+        deviations.addcmul_(own.sqrt(), self._at_step_ends(noise[:, :, -features:]))
+        return deviations.mul_((self.variance(causal=False)[..., None] + own).rsqrt())
+
+    def correlation(self, cells: Tensor) -> Tensor:
+        """[stay, cell, cell] of the same copula at `cells` [stay, cell], each step * features + feature.
+
+        For a few cells this is far cheaper than paths over the whole grid.
+        """
+        gp, times = self.gp, self.rows.gap.double().cumsum(1)
+        feature, at = cells % gp.features, self._at_step_ends(times).gather(1, cells // gp.features)[..., None]
+        first_rows = torch.arange(len(cells), device=cells.device)[:, None] * gp.features
+        cross, covariance = self.value.new_zeros(()), torch.diag_embed(gp.likelihood.noise[feature])
+        for kernel, in_features in zip(gp.time_kernels, gp.feature_covariances(), strict=True):
+            to_cells = in_features[feature].mT.flatten(0, 1)
+            to_rows = kernel(times[..., None], at).to_dense().to(cross.dtype)
+            cross = torch.addcmul(cross, to_rows[:, :, None], embedding(first_rows[..., None] + self.feature, to_cells))
+            covariance += kernel(at).to_dense().to(cross.dtype) * embedding(first_rows + feature, to_cells)
+        whitened = self._whitened(cross * self.present[..., None])
+        covariance -= whitened.mT @ whitened
+        scale = covariance.diagonal(dim1=1, dim2=2).rsqrt()
+        return covariance * scale[:, None] * scale[..., None]
 
 
 def _draws_last(noise: Tensor) -> Tensor:

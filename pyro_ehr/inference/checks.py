@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyro
 import torch
 import xarray as xr
 from numpy.typing import NDArray
@@ -17,16 +18,19 @@ from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.hiding import Pattern, hide_for_check
 from pyro_ehr.errors import DataError
-from pyro_ehr.inference import risk
+from pyro_ehr.inference import copula, risk
 from pyro_ehr.inference.calibration import Calibration
 from pyro_ehr.inference.imputation import Hidden, Imputed, batches, stay_rng
 from pyro_ehr.inference.pair import Pair, seeded, unchecked
 from pyro_ehr.nn.neighbours import previous_step
 from pyro_ehr.nn.quantiles import log_density
 
-# The prior predictive shows the bulk of a distribution, and a VRNN pays a whole run for each draw.
-PRIOR_DRAWS = 10
 Groups = dict[str, xr.Dataset]
+
+
+def prior_draws_for(stays: int) -> int:
+    """The prior predictive shows the bulk of a distribution, which about a thousand generated stays make plain."""
+    return int(np.clip(1000 // stays, 2, 10))
 
 
 def choose_hidden(
@@ -51,7 +55,8 @@ def check_measurements(pair: Pair, grid: Grid, stays: pd.Index, hidden: Hidden, 
     if not any(mask.any() for mask in hidden):
         raise DataError("no measurement was hidden; raise hold_out or use more stays")
     scaling, parts = grid.schema.scaling, defaultdict(list)
-    for batch in batches(pair, grid, draws, hidden):
+    needs_paths = max(map(np.count_nonzero, hidden)) > copula.FEW_CELLS
+    for batch in batches(pair, grid, draws if needs_paths else draws // 8, hidden):
         imputed = Imputed(pair, batch)
         stay, time, feature = imputed.cells
         truth = grid.measured(batch.positions)[imputed.cells]
@@ -80,7 +85,7 @@ def check_measurements(pair: Pair, grid: Grid, stays: pd.Index, hidden: Hidden, 
         "time": ("cell", grid.schema.times(grid.lengths.max())[cells["time"]]),
         "feature": ("cell", np.array(grid.schema.features)[feature]),
     }
-    prior = scaling.to_user(_prior_measurements(pair, grid, hidden, seed), feature[:, None])
+    prior = scaling.to_user(_prior_measurements(pair, grid, hidden, prior_draws_for(len(grid)), seed), feature[:, None])
     mean, spread = grid.moments()
     constants = {"hours_since_last": cells["gap"], "feature_mean": mean[feature], "feature_sd": spread[feature]}
     groups = {
@@ -96,18 +101,20 @@ def check_measurements(pair: Pair, grid: Grid, stays: pd.Index, hidden: Hidden, 
     return {name: _group(variables, "cell", coords) for name, variables in groups.items()}
 
 
-def check_outcomes(pair: Pair, grid: Grid, stays: pd.Index, calibration: Calibration, draws: int, seed: int) -> Groups:
+def check_outcomes(
+    pair: Pair, grid: Grid, stays: pd.Index, calibration: Calibration, draws: int, prior_draws: int, seed: int
+) -> Groups:
     """For a grid of labelled stays. The prior predictive draws the weights from their prior, given the measurements."""
 
-    def log_odds(count: int, guided: bool) -> NDArray:
-        result = np.empty((len(grid), count))
-        for batch, drawn in risk.by_group(pair, grid, "risk", guided):
-            chosen = np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)
-            result[batch.positions] = drawn[:, 0, chosen]
-        return result
+    def chosen(batch: Batch, count: int, guided: bool) -> NDArray:
+        drawn = risk.log_odds_draws(pair, batch, guided)
+        return drawn[:, 0, np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)]
 
-    posterior, prior = calibration(log_odds(draws, guided=True)), log_odds(PRIOR_DRAWS, guided=False)
-    chance = np.stack([stay_rng(stay, seed, "outcome").random(draws + PRIOR_DRAWS) for stay in stays])
+    posterior, prior = np.empty((len(grid), draws)), np.empty((len(grid), prior_draws))
+    for group in grid.groups_within(*pair.core.capacity):
+        batch = pair.asking(grid.batch(group), "risk")
+        posterior[group], prior[group] = calibration(chosen(batch, draws, True)), chosen(batch, prior_draws, False)
+    chance = np.stack([stay_rng(stay, seed, "outcome").random(draws + prior_draws) for stay in stays])
     groups = {
         "posterior": {"risk": expit(posterior)},
         "posterior_predictive": {"outcome": (chance[:, :draws] < expit(posterior)).astype(int)},
@@ -122,20 +129,17 @@ def as_tree(measurements: Groups, outcomes: Groups) -> xr.DataTree:
     return xr.DataTree.from_dict({name: group.merge(outcomes.get(name, {})) for name, group in measurements.items()})
 
 
-def _prior_measurements(pair: Pair, grid: Grid, hidden: Hidden, seed: int) -> NDArray[np.float32]:
+def _prior_measurements(pair: Pair, grid: Grid, hidden: Hidden, draws: int, seed: int) -> NDArray[np.float32]:
     """[cell, draw] from the model run with no guide and no values, in the order of the stays."""
-    by_position = {}
+    by_position, (steps, stays) = {}, pair.core.capacity
     with pair.evaluating(), seeded(seed, pair.core.device), unchecked():
-        for batch in map(grid.batch, grid.groups_within(*pair.core.capacity)):
+        for batch in map(grid.batch, grid.groups_within(4 * steps // draws, stays)):
             blank = pair.core.place(replace(batch.asking("replicate"), values=torch.zeros_like(batch.values)))
-            drawn = torch.stack([_replicate(pair, blank) for _ in range(PRIOR_DRAWS)], -1).float().cpu().numpy()
-            for position, stay in zip(batch.positions, drawn, strict=True):
+            with pyro.plate("draws", draws, dim=-2):
+                drawn: Any = trace(pair.model).get_trace(blank).nodes["replicate"]["value"]
+            for position, stay in zip(batch.positions, drawn.movedim(0, -1).float().cpu().numpy(), strict=True):
                 by_position[position] = stay[hidden[position].nonzero()]
     return np.concatenate([by_position[position] for position in range(len(grid))])
-
-
-def _replicate(pair: Pair, batch: Batch) -> Any:
-    return trace(pair.model).get_trace(batch).nodes["replicate"]["value"]
 
 
 def _group(variables: dict[str, NDArray], dim: str, coords: dict) -> xr.Dataset:

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from pyro_ehr.data.batch import Batch, Query
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.errors import TrainingError
+from pyro_ehr.inference import copula
 from pyro_ehr.inference.arguments import tails
 from pyro_ehr.inference.pair import Pair
 from pyro_ehr.nn.quantiles import value_at
@@ -48,7 +49,7 @@ class Imputed:
 
     def __init__(self, pair: Pair, batch: Batch, query: Query = "imputation") -> None:
         self.model, self.cells = pair.core, np.unravel_index(batch.targets.numpy(), batch.mask.shape)
-        self.positions, self.batch = batch.positions, self.model.place(batch.asking(query))
+        self.positions, self.batch = batch.positions, pair.asking(batch, query)
         self.sites = pair.run(self.batch, 1)
         knots = self.sites["knots"]
         # Averaging the paths' quantiles keeps the width that each was trained to have.
@@ -61,16 +62,11 @@ class Imputed:
         scores = self.knots.new_tensor([0.0, *ndtri(tails(interval))]).expand(len(self.knots), -1)
         return self._in_units(value_at(self.knots, scores).double())
 
-    @torch.no_grad()
     def draws(self, count: int, stays: pd.Index, seed: int) -> NDArray[np.float32]:
         """[target, draw]. Each cell keeps its own distribution, and the GP's posterior ties the cells together."""
-        gp, batch = self.model.gp, self.batch
-        rows, columns = gp.noise_shape(batch)
-        noise = np.empty((len(batch), rows, columns + gp.features, count), np.float32)
-        for own, stay in zip(noise, stays[self.positions], strict=True):
-            stay_rng(stay, seed, "draws").standard_normal(dtype=np.float32, out=own)
-        scores = gp.condition(batch).normal_scores(torch.from_numpy(noise).to(self.knots).movedim(-1, 0))
-        return self._in_units(value_at(self.knots, scores.movedim(0, -1).flatten(0, 2)[batch.targets]).float())
+        generators = [stay_rng(stay, seed, "draws") for stay in stays[self.positions]]
+        scores = copula.scores(self.model.solver(self.batch), self.batch, self.cells, generators, count)
+        return self._in_units(value_at(self.knots, scores).float())
 
     def _in_units(self, scaled: Tensor) -> NDArray:
         return self.model.schema.scaling.to_user(scaled.cpu().numpy(), self.cells[2][:, None])

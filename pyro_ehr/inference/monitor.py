@@ -120,7 +120,7 @@ class Monitor:
         if self._incremental and not am_i_wrapped():
             draws = self._run_on_to(last)
         else:
-            batch = self._pair.core.place(self._record.grid(0, last + 1).batch(ONLY_STAY).asking("trajectory"))
+            batch = self._pair.asking(self._record.grid(0, last + 1).batch(ONLY_STAY), "trajectory")
             draws = risk.log_odds_draws(self._pair, batch)
         return expit(self._calibration(risk.summarise(draws[0, -1], self.interval))).tolist()
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import is_not
 from typing import Any
@@ -13,11 +13,12 @@ import torch
 from pyro.poutine.messenger import unwrap
 from torch import Tensor, nn
 
-from pyro_ehr.data.batch import Batch
+from pyro_ehr.data.batch import Batch, Query
 from pyro_ehr.errors import SettingError
 from pyro_ehr.guides import Guide
 from pyro_ehr.inference.shared_draws import SharedDraws
 from pyro_ehr.models import Model
+from pyro_ehr.nn.shortcuts import is_unpatched
 
 Program = Callable[[Batch], Any]
 
@@ -52,10 +53,8 @@ class Pair:
         """Whether all of it is this package's own code, so that a shortcut cannot bypass a user's change."""
         bare = self.model is self.core and isinstance(self.guide, Guide) and not pyro.poutine.runtime.am_i_wrapped()
         return bare and all(
-            type(part).__module__.partition(".")[0] in ("pyro_ehr", "torch", "gpytorch")
-            and not (part._forward_hooks or part._forward_pre_hooks)
-            and not any(callable(getattr(type(part), name, None)) for name in vars(part))
-            for part in self.modules.modules()
+            type(part).__module__.partition(".")[0] in ("pyro_ehr", "torch", "gpytorch") and is_unpatched(part)
+            for part in self._parts()
         )
 
     def store_parameters(self, batch: Batch) -> dict[str, Tensor]:
@@ -79,6 +78,10 @@ class Pair:
         finally:
             for part in training:
                 vars(part)["training"] = True
+
+    def asking(self, batch: Batch, query: Query) -> Batch:
+        """A batch for `run`, on the model's device. Runs on it share their work."""
+        return self.core.place(replace(batch.asking(query), joined=self.is_stock(), cache={}))
 
     def run(self, batch: Batch, global_draws: int, guided: bool = True) -> dict[str, Tensor]:
         """The value of every site when the model is replayed against the guide, for many draws at once.

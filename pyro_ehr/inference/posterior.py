@@ -124,7 +124,8 @@ class Posterior:
         measurements, outcomes = checks.check_measurements(self._pair, grid, cohort.stays, hidden, draws, seed), {}
         if core.predicts_risk and cohort.labels.count():
             cases, calibration = cohort.select(cohort.labels.notna()), self.calibrations["risk"]
-            outcomes = checks.check_outcomes(self._pair, core.grid(cases), cases.stays, calibration, draws, seed)
+            counts = draws, checks.prior_draws_for(len(grid))
+            outcomes = checks.check_outcomes(self._pair, core.grid(cases), cases.stays, calibration, *counts, seed)
         return checks.as_tree(measurements, outcomes)
 
     def assess(self, cohort: Cohort, examples: Iterable[Any] = (), draws: int = 100, seed: int = 0) -> Results:
@@ -155,7 +156,7 @@ class Posterior:
         core, longest = self._pair.core, self._steps(cohort).max()
         count = np.clip(core.capacity[0] // longest, 1, min(core.capacity[1], DIAGNOSED_STAYS))
         grid = core.grid(cohort.select(cohort.stays[:: math.ceil(len(cohort) / count)]))
-        batch = core.place(grid.batch(np.arange(len(grid))).asking("imputation"))
+        batch = self._pair.asking(grid.batch(np.arange(len(grid))), "imputation")
         with self._pair.evaluating():
             found = core.diagnostics(batch, self._pair.run(batch, 1))
         result = xr.Dataset({name: (dims, values.cpu().numpy()) for name, (dims, values) in found.items()})

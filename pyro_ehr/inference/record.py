@@ -71,9 +71,10 @@ class Record:
         return Grid(self.schema, *parts, np.array([np.nan]), self.model.settings.own_times)
 
     def step_batch(self, step: int, memory: Memory) -> Batch:
-        """One step, placed for the model. A `Grid` gives the same, and its packing would be a fifth of an update."""
+        """One step, for an unchanged model. A `Grid` gives the same, and its packing would be a fifth of an update."""
         if self.model.settings.own_times:
-            return replace(self.model.place(self.grid(step, 1).batch(ONLY_STAY).asking("trajectory")), memory=memory)
+            batch = self.model.place(self.grid(step, 1).batch(ONLY_STAY).asking("trajectory"))
+            return replace(batch, memory=memory, joined=True)
         totals, counts = np.zeros((2, len(self._features)))
         given = np.zeros(len(self._treatments))
         for (is_treatment, _, name), value in self.steps.get(step, {}).items():
@@ -96,6 +97,7 @@ class Record:
             treatments=like(empty.treatments, given),
             rows=Rows(empty.rows.gap, cell, None, empty.rows.last, np.array([len(seen)])),
             memory=memory,
+            joined=True,
         )
 
 

@@ -31,10 +31,10 @@ def log_odds_draws(pair: Pair, batch: Batch, guided: bool = True) -> NDArray[np.
     return draws
 
 
-def by_group(pair: Pair, grid: Grid, query: Query, guided: bool = True) -> Iterator[tuple[Batch, NDArray]]:
+def by_group(pair: Pair, grid: Grid, query: Query) -> Iterator[tuple[Batch, NDArray]]:
     for group in grid.groups_within(*pair.core.capacity):
         batch = grid.batch(group)
-        yield batch, log_odds_draws(pair, pair.core.place(batch.asking(query)), guided)
+        yield batch, log_odds_draws(pair, pair.asking(batch, query))
 
 
 def summarise(draws: NDArray, interval: float) -> NDArray[np.float64]:

@@ -1,6 +1,6 @@
 """What the models share: their data, the weighted terms of their objective, and the sites that `Posterior` reads."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from functools import cached_property
@@ -20,14 +20,14 @@ from pyro_ehr.data.hiding import hide_for_training
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.data.time import Duration
 from pyro_ehr.errors import SettingError
-from pyro_ehr.gp import MultitaskGP
+from pyro_ehr.gp import MultitaskGP, Solver
 from pyro_ehr.gp.variogram import match_moments
 from pyro_ehr.models.parameters import register
 from pyro_ehr.models.settings import Settings
-from pyro_ehr.models.stage import Stage, adam
+from pyro_ehr.models.sites import per_stay
+from pyro_ehr.models.stage import Stage
 from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.emission import GaussianEmission, QuantileEmission, at_targets
-from pyro_ehr.nn.optim import OrthogonalAdam
 from pyro_ehr.nn.outcome import OutcomeLoss
 from pyro_ehr.nn.quantiles import pinball_loss
 from pyro_ehr.nn.summaries import Inputs, Summaries
@@ -69,12 +69,12 @@ class Model(nn.Module):
         super().__init_subclass__()
         MODELS[registered_name(cls)] = cls
 
-    def __init__(self, schema: Schema, settings: Settings, estimates: int) -> None:
+    def __init__(self, schema: Schema, settings: Settings) -> None:
         super().__init__()
         self.schema, self.settings, self.weights = schema, settings, dict(settings.weights)
         self.emission: nn.Module = GaussianEmission()
         if settings.emission == "quantile":
-            self.emission = QuantileEmission(len(schema.features), len(schema.static_columns), estimates, schema.steps)
+            self.emission = QuantileEmission(len(schema.features), len(schema.static_columns), schema.steps)
         self.additive: AdditiveRisk | None = None
         self.summaries: Summaries | None = None
         self._passes = 0
@@ -173,6 +173,14 @@ class Model(nn.Module):
     def grid(self, cohort: Cohort, extra_steps: int = 0) -> Grid:
         return Grid.of(cohort, self.schema, self.settings.own_times, extra_steps)
 
+    def solver(self, batch: Batch) -> Solver:
+        """The GP conditioned on `batch`. The runs that make up one result share it through the batch's cache."""
+        if batch.cache is None or batch.query == "objective":
+            return self.gp.condition(batch)
+        if "solver" not in batch.cache:
+            batch.cache["solver"] = self.gp.condition(batch)
+        return batch.cache["solver"]
+
     def place(self, batch: Batch) -> Batch:
         """Move a batch to the model's device and precision."""
         return batch.to(self.device, self.dtype)
@@ -259,45 +267,15 @@ class Model(nn.Module):
         return batch.query in ("imputation", "forecast") or (self.learns_emission and self.scores(batch, "emission"))
 
     def emit(self, batch: Batch, mean: Tensor, scale: Tensor) -> None:
-        """Impute `batch.targets` from the model's estimates [..., stay, time, feature, estimate]; see `nn.emission`."""
+        """Impute `batch.targets` from the model's estimates [..., stay, time, feature]; see `nn.emission`."""
         knots = self.emission(mean, scale, batch)
         if batch.query != "objective":
             pyro.deterministic("knots", knots.unsqueeze(-3), event_dim=2)
             return
         # In units of the estimate's own spread, so that the long gaps do not drown out the short ones.
-        loss = pinball_loss(knots, batch.target_values) / at_targets(scale, batch).mean(-1).detach().clamp(min=0.1)
+        loss = pinball_loss(knots, batch.target_values) / at_targets(scale, batch).detach().clamp(min=0.1)
         with self.stays(batch):
             self.factor("emission", -per_stay(loss, batch))
-
-    def risk_stage(self, terms: frozenset[str], epochs: int, rate: float) -> Stage:
-        """Batches grow with the cohort, so that a small one still gets enough steps and a large one is not slow."""
-        batch_size = int(np.clip(self.schema.stays // 48, 16, 128))
-        return Stage("risk", terms, frozenset({"outcome"}), epochs, batch_size, adam(rate), max_norm=5.0, main=True)
-
-    def emission_stages(self, frozen: tuple[nn.Module, ...]) -> list[Stage]:
-        matrices = [getattr(self.emission, name).weight for name in getattr(self.emission, "DENSE", ())]
-        if not self.learns_emission:
-            return []
-        terms, stays = frozenset({"emission"}), min(self.schema.stays, max(256, 200_000 // self.schema.usual_steps))
-        return [
-            Stage(
-                "emission",
-                terms,
-                terms,
-                epochs=16,
-                batch_size=int(np.clip(stays // 24, 8, 32)),
-                optimizer=lambda parameters: OrthogonalAdam(parameters, matrices, lr=6e-3),
-                frozen=frozen,
-                trains_guide=False,
-                hide_rate=0.17,
-                hide_gaps=True,
-                reuse=2,
-                stays=stays,
-                max_norm=100.0,
-                patience=8,
-                main=not self.predicts_risk,
-            )
-        ]
 
     @property
     def precision(self) -> float:
@@ -307,25 +285,3 @@ class Model(nn.Module):
     @cached_property
     def base_score(self) -> float:
         return self.loss.score_for(self.schema.event_rate)
-
-
-def plate_shape() -> tuple[int, ...]:
-    """The batch shape that the enclosing plates give a site."""
-    sizes = {frame.dim: frame.size for frame in pyro.poutine.runtime.get_plates() if frame.dim is not None}
-    return tuple(sizes.get(dim, 1) for dim in range(min(sizes), 0))
-
-
-def per_stay(by_target: Tensor, batch: Batch) -> Tensor:
-    """Sum [..., target] into [..., stay]."""
-    total = by_target.new_zeros(*by_target.shape[:-1], len(batch))
-    return total.index_add(-1, batch.targets // batch.values[0].numel(), by_target)
-
-
-def remembered(batch: Batch, name: str, compute: Callable[[], Tensor]) -> Tensor:
-    """`compute()`, taken from the batch's cache if it is there. What a trainable parameter reaches is never cached."""
-    if batch.cache is not None and name in batch.cache:
-        return batch.cache[name]
-    result = compute()
-    if batch.cache is not None and not result.requires_grad:
-        batch.cache[name] = result
-    return result

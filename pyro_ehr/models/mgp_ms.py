@@ -16,9 +16,10 @@ from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.errors import LimitError, SettingError
 from pyro_ehr.gp import MultitaskGP, Solver, time_kernels
-from pyro_ehr.models.base import Model, plate_shape, remembered
+from pyro_ehr.models.base import Model
 from pyro_ehr.models.settings import Settings
-from pyro_ehr.models.stage import Stage, adam
+from pyro_ehr.models.sites import plate_shape, remembered
+from pyro_ehr.models.stage import Stage, adam, emission_stages, risk_stage
 from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.heads import ConvolutionHead, GRUHead, TransformerHead, sinusoidal_positions
 from pyro_ehr.nn.outcome import OutcomeLoss
@@ -89,7 +90,7 @@ class MGPMS(Model):
     settings: MGPMSSettings
 
     def __init__(self, schema: Schema, settings: MGPMSSettings) -> None:
-        super().__init__(schema, settings, estimates=1)
+        super().__init__(schema, settings)
         features, treatments, static = len(schema.features), len(schema.treatments), len(schema.static_columns)
         self.gp = MultitaskGP(features, time_kernels(settings.kernel, schema.step, schema.usual_steps))
         if not self.predicts_risk:
@@ -113,7 +114,7 @@ class MGPMS(Model):
         self.stride = max(1, round(schema.usual_steps / TOKENS)) if self.summaries and not triangular else 1
 
     def story(self, batch: Batch) -> None:
-        solver = cache(lambda: self.gp.condition(batch))
+        solver = cache(lambda: self.solver(batch))
         if self.scores(batch, "measurements"):
             if any(True for _ in self.gp.named_priors()):
                 self.factor("measurements", torch.as_tensor(self.gp.log_hyperprior()), name="kernel_prior")
@@ -125,7 +126,7 @@ class MGPMS(Model):
                 self._risk(batch, solver, weights)
         if self.needs_emission(batch):
             mean, scale = remembered(batch, "smoothed", lambda: self._smoothed(batch))
-            self.emit(batch, mean[..., None], scale[..., None])
+            self.emit(batch, mean, scale)
         if batch.query == "replicate" or (batch.query == "objective" and batch.terms is None):
             self._replicate(batch, solver())
 
@@ -145,10 +146,10 @@ class MGPMS(Model):
         epochs = int(np.clip(160 * batch_size // per_epoch, 4, 12))
         alone = not self.predicts_risk and not self.learns_emission
         first = Stage("gp", gp, gp, epochs, batch_size, adam(0.02), stays=per_epoch, main=alone)
-        emission = self.emission_stages(frozen=(self.gp,))
+        emission = emission_stages(self.schema, self.emission, frozen=(self.gp,))
         if not self.predicts_risk:
             return [first, *emission]
-        risk = self.risk_stage(outcome | {"weights", "penalty"}, epochs=10, rate=1.5e-3)
+        risk = risk_stage(self.schema, outcome | {"weights", "penalty"}, epochs=10, rate=1.5e-3)
         if settings.recipe == "paper":
             # The paper gives 0.03, far above the rates at which Adam trains a Transformer of this size.
             risk = replace(
@@ -252,7 +253,7 @@ class MGPMS(Model):
 
     @torch.no_grad()
     def _smoothed(self, batch: Batch) -> Tensor:
-        solver = self.gp.condition(batch)
+        solver = self.solver(batch)
         mean = solver.mean(causal=False)
         # A learned emission does as well with the filtered variance, at half the cost.
         variance = solver.variance(causal=self.learns_emission)

@@ -25,7 +25,7 @@ class Rollout:
     [..., stay, lane, channel]; `as_site` and `as_lanes` convert.
 
     Attributes:
-        values, mask: [lane, stay, time, feature] in each lane's own direction.
+        values, mask: [lane, time, stay, feature] in each lane's own direction.
         latents: the z that each step was given, as its site holds it.
         fused: after `run_fused`, each field of `Step` for all steps, [lane, time, stay, channel].
     """
@@ -42,13 +42,16 @@ class Rollout:
         generator = torch.Generator().manual_seed(batch.seed) if training else None
 
         now = torch.arange(batch.steps, device=batch.values.device)
-        self._mirror = torch.where(batch.valid, batch.last[:, None] - now, now)[..., None]
-        self.values, self.mask = self._in_lanes(batch.values), self._in_lanes(batch.mask)
+        if settings.directions == 2:
+            starts = torch.arange(len(batch), device=now.device)[:, None] * batch.steps
+            self._mirror = (starts + torch.where(batch.valid, batch.last[:, None] - now, now)).flatten()
+        seen = self._in_lanes(batch.mask)
         # Time comes first from here on, so that a step's slice is one piece of memory.
         values, mask, gaps = (
-            part.transpose(1, 2).to(self.values.dtype, memory_format=torch.contiguous_format).contiguous()
-            for part in (self.values, self.mask, self._gaps(now))
+            part.transpose(1, 2).to(batch.values.dtype, memory_format=torch.contiguous_format).contiguous()
+            for part in (self._in_lanes(batch.values), seen, self._gaps(seen, now))
         )
+        self.values, self.mask = values, mask
         known, self.inputs = mask if settings.uncertainty_gate else mask[..., :0], None
         if model.summaries:
             self.inputs = model.summaries(batch)
@@ -144,14 +147,24 @@ class Rollout:
 
     def stacked(self, part: str) -> Tensor:
         """One field of `Step` as [particles..., lane, stay, time, channel], in each lane's own direction."""
-        return self._over_time(part).transpose(1, 2).unflatten(1, (*self.particles, -1)).movedim(0, -4)
+        return self._by_stay(self._over_time(part))
+
+    def last_hidden(self) -> Tensor:
+        """[particles..., lane, stay, 1, hidden] after each stay's own last step."""
+        hidden = self._over_time("hidden")
+        last = self.batch.last.repeat(math.prod(self.particles))[:, None].expand_as(hidden[:, :1])
+        return self._by_stay(hidden.gather(1, last))
 
     def in_time_order(self, stacked: Tensor) -> Tensor:
         """Turn the backward lanes of a `stacked` result round."""
         if self.model.settings.directions == 1:
             return stacked
         forward, backward = stacked.chunk(2, -4)
-        return torch.cat([forward, backward.gather(-2, self._mirror.expand_as(backward))], -4)
+        mirrored = backward.flatten(-3, -2).index_select(-2, self._mirror).view(forward.shape)
+        return torch.cat([forward, mirrored], -4)
+
+    def _by_stay(self, over_time: Tensor) -> Tensor:
+        return over_time.transpose(1, 2).unflatten(1, (*self.particles, -1)).movedim(0, -4)
 
     def _over_time(self, part: str) -> Tensor:
         return self.fused[part] if self.fused else torch.stack([getattr(step, part) for step in self.steps], 1)
@@ -159,16 +172,16 @@ class Rollout:
     def _in_lanes(self, grid: Tensor) -> Tensor:
         return self.in_time_order(grid.expand(self.model.lanes, -1, -1, -1))
 
-    def _gaps(self, now: Tensor) -> Tensor:
+    def _gaps(self, seen: Tensor, now: Tensor) -> Tensor:
         """Eq. 2 in each lane's own direction, as a share of a usual stay and no more than one."""
         memory, now = self.batch.memory, now[:, None] + self.batch.start
-        seen_at = previous_step(self.mask)
+        seen_at = previous_step(seen)
         if memory:
             before = memory.past.get("vrnn.seen_at", -1)
             seen_at = torch.where(seen_at < 0, before, seen_at + memory.start)
-            memory.present["vrnn.seen_at"] = torch.where(self.mask, now, seen_at)[..., -1:, :]
+            memory.present["vrnn.seen_at"] = torch.where(seen, now, seen_at)[..., -1:, :]
         usual = self.model.schema.usual_steps
-        return (now.to(self.values.dtype) - seen_at).clamp_(max=usual).div_(usual)
+        return (now.to(self.batch.values.dtype) - seen_at).clamp_(max=usual).div_(usual)
 
     def _widen(self, particles: tuple[int, ...]) -> None:
         """Repeat the stays for each particle."""

@@ -3,8 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from pyro_ehr.data.schema import Schema
+from pyro_ehr.nn.optim import OrthogonalAdam
 
 
 @dataclass(frozen=True)
@@ -45,3 +49,35 @@ class Stage:
 
 def adam(rate: float, weight_decay: float = 0.0) -> Callable[[list[Tensor]], torch.optim.Optimizer]:
     return lambda parameters: torch.optim.Adam(parameters, rate, weight_decay=weight_decay, fused=True)
+
+
+def risk_stage(schema: Schema, terms: frozenset[str], epochs: int, rate: float) -> Stage:
+    """Batches grow with the cohort, so that a small one still gets enough steps and a large one is not slow."""
+    batch_size = int(np.clip(schema.stays // 48, 16, 128))
+    return Stage("risk", terms, frozenset({"outcome"}), epochs, batch_size, adam(rate), max_norm=5.0, main=True)
+
+
+def emission_stages(schema: Schema, emission: nn.Module, frozen: tuple[nn.Module, ...]) -> list[Stage]:
+    """One stage, or none for an emission that has nothing to learn."""
+    if not any(True for _ in emission.parameters()):
+        return []
+    matrices = [getattr(emission, name).weight for name in getattr(emission, "DENSE", ())]
+    terms, stays = frozenset({"emission"}), min(schema.stays, max(256, 200_000 // schema.usual_steps))
+    stage = Stage(
+        "emission",
+        terms,
+        terms,
+        epochs=16,
+        batch_size=int(np.clip(stays // 24, 8, 32)),
+        optimizer=lambda parameters: OrthogonalAdam(parameters, matrices, lr=6e-3),
+        frozen=frozen,
+        trains_guide=False,
+        hide_rate=0.17,
+        hide_gaps=True,
+        reuse=2,
+        stays=stays,
+        max_norm=100.0,
+        patience=8,
+        main=not schema.labelled,
+    )
+    return [stage]

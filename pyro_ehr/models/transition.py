@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_ehr.nn.gru_u import Filler, GRUCell, UncertaintyAttention
+from pyro_ehr.nn.shortcuts import is_unpatched, threads_for
 from pyro_ehr.nn.stacked import Alive, GaussianNet, StackedBatchNorm, StackedLinear
 from pyro_ehr.nn.tape import Tape, tanh_gradient
 
@@ -47,9 +48,7 @@ class Transition:
     def can_fuse(self, encoder: nn.Module) -> bool:
         """Whether every part is a stock one, whose `backward` matches its `forward`."""
         return all(
-            type(part) in _WITH_BACKWARD
-            and "forward" not in vars(part)
-            and not (part._forward_hooks or part._forward_pre_hooks)
+            type(part) in _WITH_BACKWARD and is_unpatched(part)
             for outer in (encoder, *self.parts)
             if outer
             for part in outer.modules()
@@ -118,7 +117,7 @@ class FusedRecurrence(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         transition, results = Transition(model, Tape()), []
         givens = map(Given._make, zip(*(part.unbind(1) for part in tensors[:5]), strict=True))
-        with torch.inference_mode():
+        with torch.inference_mode(), threads_for(hidden):
             for given, own_noise, own_alive in zip(givens, noise, alive, strict=True):
                 mean, scale = transition.encode(encoder, given.evidence, hidden, own_alive)
                 latent = torch.addcmul(mean, scale, own_noise)
@@ -135,7 +134,7 @@ class FusedRecurrence(torch.autograd.Function):
         tape, carried, results = transition.tape, 0.0, []
         tape.rewind()
         by_step = zip(noise, *(gradient.contiguous().unbind(1) for gradient in gradients), strict=True)
-        with torch.inference_mode():
+        with torch.inference_mode(), threads_for(gradients[-1][:, 0]):
             for own_noise, of_mean, of_scale, of_site, *of_step, of_hidden in reversed(list(by_step)):
                 of_latent, carried, of_trust, of_gates = transition.backward(*of_step, of_hidden + carried, tape)
                 of_latent.add_(of_site)

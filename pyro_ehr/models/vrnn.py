@@ -4,26 +4,28 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
 from pyro_ehr.data.batch import Batch, Memory
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.gp import MultitaskGP, time_kernels
-from pyro_ehr.models.base import Model, per_stay, plate_shape, remembered
+from pyro_ehr.models.base import Model
 from pyro_ehr.models.rollout import Rollout
 from pyro_ehr.models.settings import Settings
-from pyro_ehr.models.stage import Stage
+from pyro_ehr.models.sites import AlreadyDrawn, Measured, normal_draw, per_stay, plate_shape, remembered
+from pyro_ehr.models.stage import Stage, emission_stages, risk_stage
+from pyro_ehr.models.transition import Transition
 from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.emission import at_targets
 from pyro_ehr.nn.gru_u import Filler, GRUCell, UncertaintyAttention
 from pyro_ehr.nn.outcome import OutcomeLoss
 from pyro_ehr.nn.risk import Embedding, StepReadout
+from pyro_ehr.nn.shortcuts import threads_for
 from pyro_ehr.nn.stacked import GaussianNet, StackedLinear
 from pyro_ehr.nn.summaries import Summaries, at_steps
 
@@ -95,7 +97,7 @@ class VRNN(Model):
     settings: VRNNSettings
 
     def __init__(self, schema: Schema, settings: VRNNSettings) -> None:
-        super().__init__(schema, settings, estimates=1)
+        super().__init__(schema, settings)
         features, hidden, latent = len(schema.features), settings.hidden, settings.latent_size
         self.lanes = lanes = settings.members * settings.directions
         self.evidence_size = hidden // 2 or 1
@@ -135,7 +137,7 @@ class VRNN(Model):
                     self._risk(batch, rollout, weights)
         if self.needs_emission(batch):
             mean, scale = remembered(batch, "estimates", lambda: self._estimates(batch, rollout))
-            self.emit(batch, mean[..., None], scale[..., None])
+            self.emit(batch, mean, scale)
 
     def infer(self, batch: Batch, propose: Proposal, encoder: nn.Module | None = None) -> None:
         """The guide's side of the recurrence: draw each z_t from the Gaussian that `propose(rollout)` gives.
@@ -148,6 +150,8 @@ class VRNN(Model):
         rollout, drawn = Rollout(self, batch), []
         _HANDOVER[:] = [rollout]
         with self.stays(batch), self._elbo_weight():
+            if batch.joined and batch.query != "objective" and not batch.memory:
+                return self._advance_on_noise(rollout, propose)
             if (
                 encoder
                 and batch.query == "objective"
@@ -156,22 +160,24 @@ class VRNN(Model):
             ):
                 *proposal, latents = rollout.run_fused(encoder)
                 if batch.joined:
-                    with _Drawn([latents]):
+                    with AlreadyDrawn([latents]):
                         return self._sample_all_latents(batch, *proposal)
                 drawn, rollout.latents = proposal, list(latents.unbind(-2))
-            with _Drawn(rollout.latents):
+            with AlreadyDrawn(rollout.latents):
                 self._sample_latents(rollout, drawn, lambda: map(rollout.as_site, propose(rollout)))
 
     def stages(self) -> list[Stage]:
         terms = frozenset(self.weights) - {"emission"}
-        stage = replace(self.risk_stage(terms, epochs=10, rate=3e-3), name="vrnn", hide_rate=self.settings.hide_rate)
+        stage = risk_stage(self.schema, terms, epochs=10, rate=3e-3)
+        stage = replace(stage, name="vrnn", hide_rate=self.settings.hide_rate)
         if not self.predicts_risk:
             stage = replace(stage, judged_by=frozenset({"imputation"}))
         if self.settings.recipe == "paper":
             stage = replace(stage, epochs=80, batch_size=64, patience=20, decay=lambda at, _: 0.5 ** (at // 20))
             stage = replace(stage, optimizer=lambda p: torch.optim.RAdam(p, 1e-3, weight_decay=1e-3, foreach=True))
         rest = tuple(part for part in self.children() if part is not self.emission)
-        return [stage, *(replace(later, main=False, epochs=8) for later in self.emission_stages(rest))]
+        emission = emission_stages(self.schema, self.emission, frozen=rest)
+        return [stage, *(replace(later, main=False, epochs=8) for later in emission)]
 
     def diagnostics(self, batch: Batch, sites: Mapping[str, Tensor]) -> dict[str, tuple[tuple[str, ...], Tensor]]:
         if "attention" not in sites:
@@ -227,6 +233,14 @@ class VRNN(Model):
     def _sample_all_latents(self, batch: Batch, mean: Tensor, scale: Tensor) -> None:
         pyro.sample("z", dist.Normal(mean, scale).mask(batch.valid[:, None, :, None]).to_event(3))
 
+    def _advance_on_noise(self, rollout: Rollout, propose: Proposal) -> None:
+        """A result needs no densities, so one site draws the very noise that the sites of all steps would get."""
+        zeros = rollout.first.new_zeros(rollout.batch.steps, self.lanes, self.settings.latent_size)
+        noise = pyro.sample("z", dist.Normal(zeros, 1.0).to_event(3))
+        with threads_for(rollout.first):
+            for own in noise.unbind(-3):
+                rollout.advance(torch.addcmul(*map(rollout.as_site, propose(rollout)), own))
+
     def _unroll(self, batch: Batch) -> Rollout:
         """Draw z_t from its prior (eq. 3), on the guide's steps if it took them on this batch."""
         rollout = _HANDOVER.pop() if _HANDOVER else None
@@ -236,6 +250,8 @@ class VRNN(Model):
             torch.is_grad_enabled(),
         ):
             rollout = Rollout(self, batch)
+        if batch.joined and batch.query != "objective" and len(rollout):
+            return rollout
         with self._elbo_weight():
             if batch.joined and rollout.fused:
                 self._sample_all_latents(batch, *rollout.priors())
@@ -246,11 +262,11 @@ class VRNN(Model):
     def _score_measurements(self, batch: Batch, rollout: Rollout) -> None:
         if self.scores(batch, "elbo"):
             mean, scale = (rollout.stacked(part).transpose(-4, -3) for part in ("mean", "scale"))
-            values, mask = rollout.values.transpose(0, 1), rollout.mask.transpose(0, 1)
+            values, mask = (part.permute(2, 0, 1, 3) for part in (rollout.values, rollout.mask))
             with self._elbo_weight():
-                pyro.sample("x", dist.Normal(mean, scale, validate_args=False).mask(mask).to_event(3), obs=values)
+                pyro.sample("x", Measured(mean, scale, mask), obs=values)
             if batch.terms is None:
-                pyro.deterministic("replicate", _draw(mean[..., 0, :, :], scale[..., 0, :, :]), 2)
+                pyro.deterministic("replicate", normal_draw(mean[..., 0, :, :], scale[..., 0, :, :]), 2)
         consistent = self.settings.directions == 2 and self.scores(batch, "consistency")
         if consistent or self.scores(batch, "imputation"):
             filled = rollout.in_time_order(rollout.stacked("filled"))
@@ -259,15 +275,15 @@ class VRNN(Model):
             distance = ((forward - backward).abs().mean(-1).sum(-3) * batch.valid).sum(-1) / batch.valid.sum(-1)
             self.factor("consistency", -distance)
         if self.scores(batch, "imputation"):
-            errors = (at_targets(filled[..., None], batch)[..., 0] - batch.target_values).abs()
+            errors = (at_targets(filled, batch) - batch.target_values).abs()
             self.factor("imputation", -per_stay(errors.sum(-2), batch))
 
     def _risk(self, batch: Batch, rollout: Rollout, weights: Tensor) -> None:
         members, hidden = self.settings.members, rollout.stacked("hidden")
-        if rollout.keep is not None:
-            hidden = hidden * rollout.keep[:, :, None]
-        forward = hidden[..., :members, :, :, :]
-        forward = forward.detach() if self.settings.trajectory_probe else forward
+        keep = None if rollout.keep is None else rollout.keep[:, :, None]
+        forward = hidden.detach() if self.settings.trajectory_probe else hidden
+        forward = forward[..., :members, :, :, :] if self.settings.directions == 2 else forward
+        forward = forward if keep is None else forward * keep[:members]
         last, inputs = batch.last[:, None], rollout.inputs
         if batch.query == "risk":
             forward, inputs = at_steps(forward, last), inputs and inputs.at_steps(last)
@@ -279,7 +295,8 @@ class VRNN(Model):
             log_factor = (log_factor * self.step_weights(batch, steps)).sum(-1)
             log_odds = at_steps(log_odds[..., None], last)[..., 0]
         if self.final_rows and batch.query != "trajectory":
-            scores = self.readout(weights[..., members:, :], at_steps(hidden, last), batch.static)
+            final = rollout.last_hidden()
+            scores = self.readout(weights[..., members:, :], final if keep is None else final * keep, batch.static)
             final_factor, by_lane = self.outcome(batch, scores, rollout.inputs and rollout.inputs.at_steps(last))
             log_factor, log_odds = (
                 log_factor + final_factor[..., 0],
@@ -304,32 +321,17 @@ class VRNN(Model):
             shape, memory, drawn = plate_shape(), Memory(), []
             # The summaries take drawn values in, so each particle needs a copy of the stays.
             copies = batch.repeated(math.prod(shape[:-1]))
+            transition, hidden = Transition(self), batch.values.new_zeros(self.lanes, len(copies), self.settings.hidden)
             for step in pyro.markov(range(batch.steps)):
-                blank = replace(copies.step(step), memory=memory)
-                rollout = Rollout(self, blank)
-                mean, scale = (part.unflatten(0, shape) for part in rollout.next_prior())
+                mean, scale = (
+                    part.transpose(0, 1).unflatten(0, shape) for part in self.prior(transition.condition(hidden))
+                )
                 prior = dist.Normal(mean, scale, validate_args=False)
                 latent = pyro.sample(f"z_{step}", prior.to_event(2)).expand(prior.batch_shape).flatten(0, -3)
-                _, mean, scale = rollout.transition.decode(rollout.as_lanes(latent), rollout.hidden, None)
-                drawn.append(_draw(mean[0], scale[0])[:, None])
-                Rollout(self, replace(blank, values=drawn[-1] * blank.mask)).advance(latent)
-                memory = memory.after(1)
+                _, mean, scale = transition.decode(latent.transpose(0, 1), hidden, None)
+                drawn.append(normal_draw(mean[0], scale[0])[:, None])
+                blank = copies.step(step)
+                rollout = Rollout(self, replace(blank, values=drawn[-1] * blank.mask, memory=memory))
+                rollout.advance(latent)
+                hidden, memory = rollout.hidden, memory.after(1)
             pyro.deterministic("replicate", torch.cat(drawn, 1).unflatten(0, shape), event_dim=2)
-
-
-def _draw(mean: Tensor, scale: Tensor) -> Tensor:
-    # `torch.normal` would wait for the GPU to check the scale.
-    return torch.addcmul(mean, scale, mean.new_empty(mean.shape).normal_()).detach()
-
-
-class _Drawn(Messenger):
-    """Give sites, in turn, the values that were already drawn for them. An outer handler may still replace one."""
-
-    def __init__(self, values: list[Tensor]) -> None:
-        super().__init__()
-        self.values, self.used = values, 0
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is None and self.used < len(self.values):
-            msg["value"], msg["done"] = self.values[self.used], True
-        self.used += 1

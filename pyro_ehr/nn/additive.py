@@ -35,8 +35,8 @@ class AdditiveRisk(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """[..., 2, stay, step] the two models' log odds, less those of the event rate."""
-        ramped = self._ramps(self._columns(inputs)) @ self.ramps - self.centres @ self.ramps
-        steady, drifting = torch.stack([inputs.series.flatten(-2) @ self.series, ramped], -4).unbind(-1)
+        ramped = _times(self._ramps(self._columns(inputs)), self.ramps) - self.centres @ self.ramps
+        steady, drifting = torch.stack([_times(inputs.series.flatten(-2), self.series), ramped], -4).unbind(-1)
         context = inputs.context @ self.context * self.CONTEXT_GAIN
         return steady + drifting * inputs.context[..., -1] + torch.stack([context, torch.zeros_like(context)])
 
@@ -59,3 +59,8 @@ class AdditiveRisk(nn.Module):
 
     def _ramps(self, columns: Tensor) -> Tensor:
         return torch.addcmul(self.offsets, columns.unsqueeze(-2), self.slopes).clamp_(-1, 1).flatten(-2)
+
+
+def _times(inputs: Tensor, weights: Tensor) -> Tensor:
+    """`inputs @ weights` for very few columns. In this layout a CPU finds their gradient eight times as fast."""
+    return nn.functional.linear(inputs, weights.T.contiguous())

@@ -1,6 +1,6 @@
 """Emissions: from a model's Gaussian estimates of the grid to the distribution of each cell to impute.
 
-An emission is called as `emission(mean, scale, batch)`, with `mean` and `scale` [..., stay, time, feature, estimate],
+An emission is called as `emission(mean, scale, batch)`, with `mean` and `scale` [..., stay, time, feature],
 and returns the knots [..., target, KNOTS] (see `quantiles`) of `batch.targets`.
 """
 
@@ -14,15 +14,20 @@ from pyro_ehr.nn.surroundings import ANCHORS, FACTS, Surroundings, surroundings
 
 
 def at_targets(grid: Tensor, batch: Batch) -> Tensor:
+    """From [..., stay, time, feature] to [..., target]."""
+    return grid.flatten(-3).index_select(-1, batch.targets)
+
+
+def _channels_at_targets(grid: Tensor, batch: Batch) -> Tensor:
     """From [..., stay, time, feature, channel] to [..., target, channel]."""
     return grid.flatten(-4, -2).index_select(-2, batch.targets)
 
 
 class GaussianEmission(nn.Module):
-    """The estimates' average as it stands, as in both papers."""
+    """The estimate as it stands, as in both papers."""
 
     def forward(self, mean: Tensor, scale: Tensor, batch: Batch) -> Tensor:
-        return gaussian_knots(at_targets(mean, batch).mean(-1), at_targets(scale, batch).mean(-1))
+        return gaussian_knots(at_targets(mean, batch), at_targets(scale, batch))
 
 
 class PanelRegression(nn.Module):
@@ -51,29 +56,31 @@ class PanelRegression(nn.Module):
         scatter = ((misses - usual).abs() * mask).sum(-3, keepdim=True) / count
         usual, scatter = (part.flatten(-4, -2).index_select(-2, around.series) for part in (usual, scatter))
         before, after = (misses.flatten(-4, -2).index_select(-2, side) for side in around.neighbours)
-        here, estimate = at_targets(fitted, batch), at_targets(filled[..., None], batch)
+        here, estimate = _channels_at_targets(fitted, batch), at_targets(filled, batch)[..., None]
         differences = _compressed(torch.cat([before - usual, after - usual, here + usual - estimate], -1))
         anchors = torch.cat([here + usual, here + (before + after) / 2], -1)
         return anchors, torch.cat([(scatter + 0.02).log() / 2, differences], -1)
 
 
 class QuantileEmission(nn.Module):
-    """A network that reshapes the estimates from a cell's neighbours, its stay's habits and the rest of its step.
+    """A network that reshapes the estimate from a cell's neighbours, its stay's habits and the rest of its step.
 
-    The median is a weighted choice among anchors (the estimates, the neighbours, the stay's mean, regressions) plus a
+    The median is a weighted choice among anchors (the estimate, the neighbours, the stay's mean, regressions) plus a
     shift, so it can repeat a neighbour exactly, as charted scores and settings do.
     """
 
     CROSS = 3
+    # So many stay in a CPU's cache on their way through the network.
+    TARGETS_AT_ONCE = 4096
     DENSE = ("input", "middle", "last")
 
-    def __init__(self, features: int, static: int, estimates: int, steps: int, width: int = 96) -> None:
+    def __init__(self, features: int, static: int, steps: int, width: int = 96) -> None:
         super().__init__()
-        self.steps, self.anchors = steps, estimates + ANCHORS + PanelRegression.ANCHORS
+        self.steps, self.anchors = steps, 1 + ANCHORS + PanelRegression.ANCHORS
         self.regression = PanelRegression(features)
         self.cross = nn.Linear(3 * features, self.CROSS * features)
         self.step_context = nn.Linear(3 * features + static, width // 4)
-        facts = estimates + FACTS + PanelRegression.FACTS + self.CROSS + width // 4
+        facts = 1 + FACTS + PanelRegression.FACTS + self.CROSS + width // 4
         self.input = nn.Linear(2 * self.anchors + facts, width)
         self.identity = nn.Embedding(features, 2 * width)
         self.middle = nn.Linear(width, width)
@@ -83,32 +90,57 @@ class QuantileEmission(nn.Module):
             self.identity.weight.mul_(0.3)
             self.cross.weight.mul_(0.2)
             self.output.weight.mul_(0.1)
-            self.output.bias.zero_()[:estimates] = 2.0
+            self.output.bias.zero_()[0] = 2.0
             self.output.bias[-(KNOTS - 1) :] = -3.0
 
     def forward(self, mean: Tensor, scale: Tensor, batch: Batch) -> Tensor:
         around, features = surroundings(batch, self.steps), batch.values.shape[-1]
-        filled = torch.where(batch.mask, batch.values, mean.detach().mean(-1))
+        filled = torch.where(batch.mask, batch.values, mean.detach())
         step_view = torch.cat([around.step_view.expand(*filled.shape[:-1], -1), filled], -1)
-        cross = at_targets(self.cross(step_view).unflatten(-1, (-1, self.CROSS)), batch)
+        cross = _channels_at_targets(self.cross(step_view).unflatten(-1, (-1, self.CROSS)), batch)
         static = batch.static[:, None].expand(*filled.shape[:-1], -1)
         context = self.step_context(torch.cat([step_view, static], -1)).flatten(-3, -2)
         context = context.index_select(-2, batch.targets // features)
         regressed, regression_facts = self.regression(filled, batch, around)
 
-        mean, scale = at_targets(mean, batch), at_targets(scale, batch)
+        mean, scale = at_targets(mean, batch)[..., None], at_targets(scale, batch)[..., None]
         near, facts = (part.expand(*mean.shape[:-1], -1) for part in (around.anchors, around.facts))
+        parts = (
+            (batch.targets % features)[:, None],
+            mean,
+            scale,
+            near,
+            regressed,
+            cross,
+            facts,
+            regression_facts,
+            context,
+        )
+        size = self.TARGETS_AT_ONCE if mean.is_cpu else max(len(batch.targets), 1)
+        return torch.cat([self._knots(*some) for some in zip(*(p.split(size, -2) for p in parts), strict=True)], -2)
+
+    def _knots(
+        self,
+        feature: Tensor,
+        mean: Tensor,
+        scale: Tensor,
+        near: Tensor,
+        regressed: Tensor,
+        cross: Tensor,
+        *facts: Tensor,
+    ) -> Tensor:
+        """All are [..., target, channel]; the last of `facts` is the step's context."""
         anchors = torch.cat([mean, near, regressed], -1)
         before, after, between = near[..., :3].split(1, -1)
-        inputs = [anchors / 2, _compressed(anchors - between), scale.log(), facts, regression_facts, cross, context]
+        inputs = [anchors / 2, _compressed(anchors - between), scale.log(), *facts[:-1], cross, facts[-1]]
 
-        shift, gain = self.identity(batch.targets % features).chunk(2, -1)
+        shift, gain = self.identity(feature[:, 0]).chunk(2, -1)
         hidden = F.silu(self.input(torch.cat(inputs, -1)) + shift)
         hidden = hidden + F.silu(self.middle(hidden) * (1 + gain))
         hidden = hidden + F.silu(self.last(hidden))
         choice, rest, widths, jumps = self.output(hidden).split([self.anchors, 3, KNOTS - 1, KNOTS - 1], -1)
 
-        spread = scale.mean(-1, keepdim=True) * rest[..., :1].clamp(-6, 3).exp()
+        spread = scale * rest[..., :1].clamp(-6, 3).exp()
         median = (choice.softmax(-1) * anchors).sum(-1, keepdim=True) + spread * rest[..., 1:2]
         median = median + cross[..., :1] * rest[..., 2:]
         rises = spread * SPACING * F.softplus(2 * widths + 0.5) + (after - before).abs() * jumps.sigmoid() + 1e-3

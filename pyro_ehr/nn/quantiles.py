@@ -24,10 +24,11 @@ def gaussian_knots(mean: Tensor, scale: Tensor) -> Tensor:
 
 def value_at(knots: Tensor, scores: Tensor) -> Tensor:
     """The quantiles [cell, n] at the normal `scores` [cell, n]; standard normal scores give draws."""
-    position = scores / SPACING + MIDDLE
-    left = position.floor().clamp(0, KNOTS - 2)
-    index = left.long()
-    return torch.addcmul(knots.gather(-1, index), knots.diff(dim=-1).gather(-1, index), position - left)
+    rises = knots.diff(dim=-1)
+    position = (scores / SPACING).add_(MIDDLE)
+    piece = position.clamp(0, KNOTS - 2).long()
+    at_zero = knots[..., :-1] - rises * torch.arange(KNOTS - 1, device=knots.device)
+    return at_zero.gather(-1, piece).addcmul_(rises.gather(-1, piece), position)
 
 
 def log_density(knots: Tensor, values: Tensor) -> Tensor:

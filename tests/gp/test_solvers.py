@@ -95,11 +95,32 @@ def test_prior_draws_and_the_copula(case_of, kernel):
     own = root[:, 0].flatten(1)
     assert_close((mean[0], own.T @ own), case.posterior(0, steps, known_until=-1), atol=1e-5, rtol=0)
 
-    mean, root = as_linear_map(solver.normal_scores, len(case.batch), (rows, columns + case.gp.features))
+    def scores(noise):
+        return solver.normal_scores(noise.movedim(0, -1)).movedim(-1, 0)
+
+    mean, root = as_linear_map(scores, len(case.batch), (rows, columns + case.gp.features))
     covariance = case.posterior(0, steps)[1] + case.gp.likelihood.noise.repeat(len(steps)).diag()
     spread, own = covariance.diagonal().sqrt(), root[:, 0].flatten(1)
     assert_close(own.T @ own, covariance / spread / spread[:, None], atol=1e-4, rtol=0)
     assert_close(mean, torch.zeros_like(mean))
+
+
+@torch.no_grad()
+def test_the_copula_at_a_few_cells(solved):
+    case, solver = solved
+    cells = torch.tensor([[17, 0, 4, 5, 9], [11, 2, 3, 7, 0], [5, 4, 3, 1, 0], [0, 1, 2, 2, 2]])
+    found = solver.correlation(cells)
+    for stay, length in enumerate(case.batch.lengths):
+        covariance = case.posterior(stay, list(range(length)))[1][cells[stay]][:, cells[stay]]
+        covariance = covariance + case.gp.likelihood.noise[cells[stay] % 3].diag()
+        spread = covariance.diagonal().sqrt()
+        assert_close(found[stay], covariance / spread / spread[:, None], atol=1e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_moments_without_a_gradient_are_the_same(solved):
+    case, solver = solved
+    assert_moments_match(case, type(solver)(case.gp, case.batch))
 
 
 @pytest.mark.parametrize("kernel", ["ou", "matern52", "se", "ou+se"])

@@ -109,7 +109,7 @@ def test_the_kalman_smoother_and_its_draws(kernel):
 
     def scores(batch):
         rows, columns = model.gp.noise_shape(batch)
-        noise = batch.values.new_empty(2, len(batch), rows, columns + model.gp.features)
+        noise = batch.values.new_empty(len(batch), rows, columns + model.gp.features, 2)
         return model.gp.condition(batch).normal_scores(noise)
 
     assert assert_no_traffic_in_the_time_loop(model, scores).is_meta

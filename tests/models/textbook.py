@@ -47,7 +47,7 @@ def emission_log_factor(model, batch, mean, scale):
     """Minus the pinball loss of the hidden cells, from estimates [stay, time, feature]."""
     if not model.learns_emission:
         return 0.0
-    knots = model.emission(mean[..., None], scale[..., None], batch)
+    knots = model.emission(mean, scale, batch)
     levels = Normal(0.0, 1.0).cdf((torch.arange(KNOTS, dtype=torch.float64) - KNOTS // 2) * SPACING)
     error = batch.target_values[:, None] - knots
     loss = torch.maximum(levels * error, (levels - 1) * error).sum(1)

@@ -57,11 +57,11 @@ def test_summaries_step_by_step_and_at_chosen_steps_equal_the_whole(batch, summa
 
 
 def emitted(emission, batch):
-    return emission(torch.zeros_like(batch.values)[..., None], torch.ones_like(batch.values)[..., None], batch)
+    return emission(torch.zeros_like(batch.values), torch.ones_like(batch.values), batch)
 
 
 def test_knots_rise_whatever_the_weights_and_ignore_padding_and_batch_mates(grid, batch):
-    emission, hidden = QuantileEmission(8, batch.static.shape[-1], 1, steps=10), torch.rand(batch.mask.shape) < 0.3
+    emission, hidden = QuantileEmission(8, batch.static.shape[-1], steps=10), torch.rand(batch.mask.shape) < 0.3
     for parameter in emission.parameters():
         parameter.data.normal_(0, 0.1)
     together, stay = batch.hiding(hidden), grid.lengths.argmin()
@@ -72,7 +72,7 @@ def test_knots_rise_whatever_the_weights_and_ignore_padding_and_batch_mates(grid
 
 
 def test_the_emission_learns_from_the_neighbours_what_the_estimate_lacks(batch):
-    emission = QuantileEmission(8, batch.static.shape[-1], 1, steps=10, width=16)
+    emission = QuantileEmission(8, batch.static.shape[-1], steps=10, width=16)
     optimizer = torch.optim.Adam(emission.parameters(), 0.01)
     for _ in range(50):
         hidden = batch.hiding(torch.rand(batch.mask.shape) < 0.2)

@@ -1,0 +1,30 @@
+"""When a module may be run by a faster path, and how to run many small operations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+# Below this many numbers, waking other threads costs more than they save.
+SMALL = 2**15
+
+
+def is_unpatched(part: nn.Module) -> bool:
+    """Whether this instance does just what its class says: it has no hook, and no method of its own."""
+    hooks = part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks
+    return not any(hooks) and not any(callable(getattr(type(part), name, None)) for name in vars(part))
+
+
+@contextmanager
+def threads_for(state: Tensor) -> Iterator[None]:
+    """Run a time loop on one thread if its `state` is small."""
+    threads = torch.get_num_threads()
+    if threads == 1 or not state.is_cpu or state.numel() >= SMALL:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

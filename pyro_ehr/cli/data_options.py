@@ -62,9 +62,14 @@ GROUPS = {
         "labels": _one("FILE", "a table of stays and their outcomes, or a MEDS label table", TABLE + MEDS),
         "static": _many("NAME", "columns or features known at admission, or one file of them"),
         "treatments": _many("NAME", "columns or features, or one file of them; for MEDS, NAME=CODE", TABLE + MEDS),
+        "treatment": _one("COLUMN", "what was given, in a file of treatments (default: treatment, or as --feature)"),
+        "treatment_start": _one("COLUMN", "when it was given or began (default: as --time)"),
+        "treatment_stop": _one("COLUMN", "when it stopped; an empty cell means that it is still running"),
         "features": _many(
             "NAME", "the only measurements to use; for MEDS, codes or how many", ("table", "physionet2012", "meds")
         ),
+        "pairs": _many("NAME=A/B", "features with values such as 120/80, as in BP=SBP/DBP", type=pair),
+        "by_unit": _many("NAME", "features that become one for each of their units"),
         "start": _one(
             "COLUMN", "the admission; for MEDS its code; for MIMIC 'icu' or 'hospital'", TABLE + MIMIC + MEDS
         ),
@@ -72,6 +77,7 @@ GROUPS = {
         "patient": _one("COLUMN", "the patient's id, so that splits keep a patient's stays together"),
         "rename": _many("OLD=NEW", "new names for columns and features, applied first", type=pair),
         "keep": _many("NAME", "names to use although they look like an outcome, an id or a covariate"),
+        "drop": _many("NAME", "columns and features to leave out, if they are there"),
     },
     "how a table is written": {
         "encoding": _one("NAME", "of text files, such as cp1252 (default: utf-8)"),

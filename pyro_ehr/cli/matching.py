@@ -9,12 +9,11 @@ from pyro_ehr.cli.messages import complain
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import Events
 from pyro_ehr.data.schema import Schema
-from pyro_ehr.datasets.tables.table import match
+from pyro_ehr.datasets.tables.text import match, quoted
 from pyro_ehr.errors import DataError
 
 Names = dict[str, list[str]]
 _IF_ABSENT = {"features": "unmeasured", "treatments": "not given", "static": "unknown"}
-_NAMES_SHOWN = 10
 
 
 def names_in(schema: Schema) -> Names:
@@ -36,14 +35,14 @@ def matched(cohort: Cohort, schema: Schema, strict: bool) -> Cohort:
     unknown, absent = _without(found, known), _without(known, found)
     if absent["features"] == known["features"]:
         raise DataError(
-            f"the data has none of the model's features ({_listed(known['features'])}), "
-            f"only {_listed(found['features'])}; see --rename"
+            f"the data has none of the model's features ({quoted(known['features'])}), "
+            f"only {quoted(found['features'])}; see --rename"
         )
     if strict:
         _require_unambiguous(unknown, absent)
     for kind, names in absent.items():
         if names:
-            complain("warning", f"the data lacks the model's --{kind} {_listed(names)}; taken as {_IF_ABSENT[kind]}")
+            complain("warning", f"the data lacks the model's --{kind} {quoted(names)}; taken as {_IF_ABSENT[kind]}")
     static = static.drop(columns=unknown["static"])
     for name in static.columns.intersection(list(schema.categorical)):
         static[name] = _respelled_levels(static[name], schema.categorical[name])
@@ -53,7 +52,7 @@ def matched(cohort: Cohort, schema: Schema, strict: bool) -> Cohort:
         treatments=treatments.renamed_to(known["treatments"]),
         static=static,
     ).noting(
-        {f"--{kind} that the model does not know ({_listed(names)})": len(names) for kind, names in unknown.items()}
+        {f"--{kind} that the model does not know ({quoted(names)})": len(names) for kind, names in unknown.items()}
     )
 
 
@@ -62,11 +61,11 @@ def _require_unambiguous(unknown: Names, absent: Names) -> None:
         for other in absent.keys() - {kind}:
             if misplaced := [name for name in names if match(name, absent[other])]:
                 raise DataError(
-                    f"the model has {_listed(misplaced)} among its --{other}; pass that option as in training"
+                    f"the model has {quoted(misplaced)} among its --{other}; pass that option as in training"
                 )
         if names and absent[kind]:
             raise DataError(
-                f"the data has the unknown --{kind} {_listed(names)} and lacks the model's {_listed(absent[kind])}; "
+                f"the data has the unknown --{kind} {quoted(names)} and lacks the model's {quoted(absent[kind])}; "
                 "join them with --rename OLD=NEW, or pass --ignore-unknown"
             )
 
@@ -92,8 +91,3 @@ def _respelled_levels(column: pd.Series, levels: Sequence[str]) -> pd.Series:
 
 def _without(names: Names, others: Names) -> Names:
     return {kind: [name for name in listed if name not in others[kind]] for kind, listed in names.items()}
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more

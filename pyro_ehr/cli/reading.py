@@ -35,7 +35,8 @@ def read_for(schema: Schema, args: Namespace) -> Cohort:
         # The commonest codes of this dataset need not be those of the training data.
         arguments.setdefault("features", sys.maxsize)
     cohort = _read(args, arguments)
-    if cohort.population and schema.population and cohort.population != schema.population:
+    # A table's sentence has its own counts, so it differs from one month's file to the next.
+    if args.source != "table" and schema.population and cohort.population != schema.population:
         complain("warning", f"the model is for: {schema.population} But these stays are: {cohort.population}")
     # Only in the user's own tables can a name be misspelt.
     cohort = matched(cohort, schema, strict=args.source == "table" and not args.ignore_unknown)
@@ -71,9 +72,19 @@ def _given(args: Namespace) -> dict[str, Any]:
     for name in given:
         if args.source not in (sources := OPTIONS[name].sources):
             raise SettingError(f"{flag(name)} does not go with --source {args.source}, only with {', '.join(sources)}")
-    if args.source == "table" and args.no_labels and not given.keys() & {"label", "labels"}:
-        given["label"] = None
+    if args.source == "table" and (args.no_labels or args.command in ("predict", "impute")):
+        given = _without_labels(given)
     return {name.removeprefix("mimic_"): _as_argument(name, value, args.source) for name, value in given.items()}
+
+
+def _without_labels(given: dict[str, Any]) -> dict[str, Any]:
+    """Let the options of training serve for stays whose outcome is not known yet. A label still is no input."""
+    given = dict(given)
+    names = [given["label"]] if "label" in given else []
+    # A file of labels is still read, as it may hold each stay's start and end.
+    if "labels" in given and not Path(given["labels"]).expanduser().exists():
+        names.append(given.pop("labels"))
+    return given | {"label": None, "drop": [*given.get("drop", ()), *names]}
 
 
 def _as_argument(name: str, value: Any, source: str) -> Any:
@@ -84,7 +95,7 @@ def _as_argument(name: str, value: Any, source: str) -> Any:
             return _codes_by_treatment(value)
         case (("static" | "treatments"), [name_or_file]):
             return name_or_file
-        case (("rename" | "label_values"), _):
+        case (("rename" | "pairs" | "label_values"), _):
             return dict(value)
         case "sheet", _:
             return dict(map(_role_and_sheet, value))

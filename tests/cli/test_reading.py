@@ -60,6 +60,17 @@ def test_a_hospital_export(folder):
     assert cohort.labels.dropna().to_dict() == {"007": 1}
 
 
+def test_pairs_units_and_a_file_of_infusions(folder):
+    Path("labs.csv").write_text("stay,time,feature,value,units\n1,1,BP,120/80,\n1,1,Glucose,5,mM\n1,1,Bed,7,\n")
+    Path("meds.csv").write_text("stay,Drug,From,To\n1,insulin,1,1.5\n")
+    cohort = described(
+        "labs.csv --pairs BP=SBP/DBP --by-unit Glucose --drop Bed --window 6h "
+        "--treatments meds.csv --treatment Drug --treatment-start From --treatment-stop To"
+    )
+    assert cohort.features == ["DBP", "Glucose [mm]", "SBP"]
+    assert (cohort.treatments.names, cohort.treatments.time.tolist()) == (("insulin",), [1, 1.25, 1.5])
+
+
 def test_sheets_and_columns_of_a_wide_workbook(folder):
     wide = pd.DataFrame(
         {"stay": [1, 1, 2], "time": [1, 2, 1], "HR": [80, 90, 70], "age": [50, 50, 60], "O2": [0, 1, 0]}

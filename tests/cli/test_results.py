@@ -44,6 +44,17 @@ def test_a_trajectory_ends_with_its_stay(succeeds, cohort):
     same(found, load("model.zip").trajectory(cohort.until(5), 0.5).to_dataframe().loc[found.index])
 
 
+@pytest.mark.parametrize("labels", ["stays.csv", "absent.csv"])
+def test_the_options_of_training_serve_for_stays_with_no_outcome_yet(succeeds, fails, risks, labels):
+    edit("stays.csv", lambda rows: rows.drop(columns="flag").iloc[:-1])
+    assert "--no-labels" in fails(f"evaluate {INPUTS}")
+    options = f"@columns.txt --labels {labels}"
+    succeeds(f"predict model.zip events.csv {options} --out risk.csv")
+    same(table("risk.csv").iloc[:-1], risks.iloc[:-1])
+    succeeds(f"impute model.zip events.csv {options} --out filled.csv")
+    assert "No labels" in succeeds(f"describe events.csv {options} --no-labels")
+
+
 def test_an_unnamed_label_column_is_not_an_input(succeeds, risks):
     out = succeeds("predict model.zip events.csv --static stays.csv --end left --out risk.csv")
     same(table("risk.csv"), risks)

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from pyro_ehr.datasets.tables.header import SEARCHED_ROWS, Needed, find_header, no_header
-from pyro_ehr.datasets.tables.table import Reading, Table
+from pyro_ehr.datasets.tables.reading import Reading
+from pyro_ehr.datasets.tables.table import Table
 from pyro_ehr.errors import DataError, SettingError
 
 SEPARATORS = ",;\t|"

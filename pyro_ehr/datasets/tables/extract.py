@@ -4,9 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pyro_ehr.datasets.tables.reading import Reading, require_choice
 from pyro_ehr.datasets.tables.rows import Rows, identify
 from pyro_ehr.datasets.tables.sources import load
-from pyro_ehr.datasets.tables.table import Column, Reading, no_such_column, require_choice
+from pyro_ehr.datasets.tables.table import Column, no_such_column
+from pyro_ehr.datasets.tables.text import quoted
 from pyro_ehr.datasets.tables.timeline import Times, joined, read_times
 from pyro_ehr.errors import DataError, SettingError
 
@@ -17,27 +19,47 @@ class Extract:
     """The table of events and those beside it. A column can take one role, so a label is never also an input."""
 
     def __init__(
-        self, events: Any, stay: str, time: str | Sequence[str], sheet: str | Mapping[str, str] | None, reading: Reading
+        self,
+        events: Any,
+        stay: str,
+        time: str | Sequence[str],
+        treatment_start: str | None,
+        sheet: str | Mapping[str, str] | None,
+        reading: Reading,
     ) -> None:
-        self.reading, self._stay, self._time = reading, stay, as_names(time)
-        if len(self._time) not in (1, 2):
+        self.reading, self._stay = reading, stay
+        if len(as_names(time)) not in (1, 2):
             raise SettingError(f"time={time!r} must name one column, or a column of dates and one of times of day")
+        # For each timed table, the argument that names its times, and their columns.
+        self._times = {
+            "events": ("time", as_names(time)),
+            "treatments": ("treatment_start", as_names(treatment_start or time)),
+        }
         self._sheets = dict(sheet) if isinstance(sheet, Mapping) else {"events": sheet}
         for role in self._sheets:
             require_choice("a key of sheet", role, ROLES)
         self._claimed: dict[Column, str] = {}
         self.tables: dict[str, Rows] = {}
-        self.events = self.add("events", events)
+        self._load("events", events)
 
-    def add(self, role: str, source: Any) -> Rows:
-        needed = {"stay": self._stay} | ({"time": self._time[0]} if role in ("events", "treatments") else {})
+    @property
+    def events(self) -> Rows:
+        return self.tables["events"]
+
+    def put(self, role: str, rows: Rows) -> None:
+        self.tables[role] = rows
+        self._claimed[rows.ids] = "stay"
+
+    def _load(self, role: str, source: Any) -> None:
+        needed = {"stay": self._stay}
+        if role in self._times:
+            argument, names = self._times[role]
+            needed[argument] = names[0]
         table = load(source, role, needed, self.reading, self._sheets.get(role))
         rows = identify(table, self._stay, role, self.events.stays if self.tables else None)
         if role != "treatments" and not len(rows.stay):
             raise DataError(f"{table.source} has no rows with a stay id")
-        self.tables[role] = rows
-        self._claimed[rows.ids] = "stay"
-        return rows
+        self.put(role, rows)
 
     def names_or_table(self, role: str, argument: Any) -> list[str]:
         """The names that `labels=`, `static=` or `treatments=` lists; none if it is a table, which is then added."""
@@ -46,12 +68,16 @@ class Extract:
         if isinstance(argument, str) and (self.events.table.find(argument) or not _is_path(argument)):
             return [argument]
         if isinstance(argument, list | tuple) or (getattr(argument, "ndim", 0) == 1 and not hasattr(argument, "index")):
-            return as_names(argument)
-        self.add(role, argument)
+            names = as_names(argument)
+            if any(os.path.isfile(name) and os.path.splitext(name)[1] for name in names):
+                raise SettingError(f"{role}= takes names, or one table on its own, not the list {quoted(names)}")
+            return names
+        self._load(role, argument)
         return []
 
-    def times(self, rows: Rows) -> Times:
-        columns = [self.claim(rows, name, "time") for name in self._time]
+    def times(self, role: str) -> Times:
+        argument, names = self._times[role]
+        columns = [self.claim(self.tables[role], name, argument) for name in names]
         return read_times(columns[0] if len(columns) == 1 else joined(*columns))
 
     def claim(self, rows: Rows, name: str, argument: str) -> Column:
@@ -79,8 +105,8 @@ class Extract:
         # One file may be passed for two roles, and then each uses columns that the other does not.
         used = {(column.table.source, column.name) for column in self._claimed}
         for role, rows in self.tables.items():
-            unused = [column for column in self.unclaimed(rows) if (rows.table.source, column.name) not in used]
-            self.reading.note(f"unused columns in {role}", len(unused))
+            unused = sorted(c.name for c in self.unclaimed(rows) if (rows.table.source, c.name) not in used)
+            self.reading.note(f"unused columns in {role} ({quoted(unused, 5)})", len(unused))
             nameless = [column for column in rows.table.columns if not column.name and column.first_cells()]
             self.reading.note(f"columns with no name in {role}", len(nameless))
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from pyro_ehr.datasets.tables.table import Reading, match, no_such_column
+from pyro_ehr.datasets.tables.reading import Reading
+from pyro_ehr.datasets.tables.table import no_such_column
+from pyro_ehr.datasets.tables.text import match
 from pyro_ehr.errors import DataError
 
 SEARCHED_ROWS = 100

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyro_ehr.datasets.tables.numbers import read_values, with_words
+from pyro_ehr.datasets.tables.reading import require_choice
 from pyro_ehr.datasets.tables.rows import Rows
-from pyro_ehr.datasets.tables.series import GIVEN
-from pyro_ehr.datasets.tables.table import Column, require_choice
-from pyro_ehr.datasets.tables.text import cell_text, clean
+from pyro_ehr.datasets.tables.table import Column
+from pyro_ehr.datasets.tables.text import FLAGS, cell_text, clean
 
 
 def read_labels(
@@ -18,7 +18,7 @@ def read_labels(
 ) -> NDArray[np.float64]:
     """0, 1 or NaN by stay."""
     require_choice("two_labels", two_labels, (None, "any", "unlabelled"))
-    meanings = dict(GIVEN)
+    meanings = dict(FLAGS)
     for spelling, label in (label_values or {}).items():
         require_choice(f"label_values[{spelling!r}]", label, (0, 1, None))
         meanings[clean(cell_text(spelling)).casefold()] = np.nan if label is None else float(label)
@@ -27,9 +27,10 @@ def read_labels(
         numbers = with_words(column, numbers, meanings)
     values = numbers.value
     if (wrong := numbers.text | numbers.bound | ~(np.isnan(values) | (values == 0) | (values == 1))).any():
-        example = column.texts[column.codes[wrong.argmax()]]
+        example = column.text_at(wrong.argmax())
         raise column.error(
-            f"{example!r} is not 0, 1, yes or no; say what each label means, as in label_values={{{example!r}: 1}}"
+            f"{example!r} is not 0, 1, yes or no; say what each label means, as in "
+            f"label_values={{{example!r}: 0}} for no event or label_values={{{example!r}: 1}} for the event"
         )
     if two_labels is None:
         return rows.per_stay(column, values, "pass two_labels='any' or two_labels='unlabelled'")

@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pyro_ehr.datasets.tables.dates import holds_dates
-from pyro_ehr.datasets.tables.table import Column, match
-from pyro_ehr.datasets.tables.text import words
+from pyro_ehr.datasets.tables.table import Column
+from pyro_ehr.datasets.tables.text import match, words
 
 _OUTCOME = re.compile(
     r"\b(outcomes?|labels?|death\w*|died|deceased|mortality|surviv\w*|alive|dod|disch\w*|disposition|readmi\w*"
@@ -19,6 +19,7 @@ _OUTCOME = re.compile(
     r"|^(y|target|event|status|vital status|end( time| date)?|(is |hospital )?(dead|expired))$"
 )
 _IDENTIFIER = re.compile(r"\b(id|mrn)$|^(unnamed \d+|index|index level \d+|row|row number)$")
+_DROPPED = "left out as asked"
 # Fewer stays than these can agree with their labels by chance.
 _MIN_STAYS, _MIN_EVENTS, _MAX_LEVELS = 20, 5, 6
 
@@ -28,8 +29,9 @@ class Screen:
     """Decides on the columns and features that nobody named, and counts those that it turns away."""
 
     labels: NDArray[np.float64]
-    label_name: str | None
     keep: Sequence[str]
+    drop: Sequence[str]
+    label_name: str | None
 
     def refuses(self, column: Column, reason: str) -> bool:
         """Turn `column` away, unless the user listed it in `keep=`."""
@@ -39,12 +41,17 @@ class Screen:
         return True
 
     def objection(self, name: str) -> str | None:
+        if match(name, self.drop):
+            return _DROPPED
         if _OUTCOME.search(words(name)) or match(name, [self.label_name or ""]):
             return "named like an outcome"
         return "named like an id" if _IDENTIFIER.search(words(name)) else None
 
     def refuses_name(self, column: Column) -> bool:
-        return (reason := self.objection(column.name)) is not None and self.refuses(column, reason)
+        if (reason := self.objection(column.name)) == _DROPPED:
+            column.leave_out(_DROPPED)
+            return True
+        return reason is not None and self.refuses(column, reason)
 
     def refuses_column(self, column: Column) -> bool:
         """Refuse it for its name, or for holding dates, which are never inputs."""

@@ -38,6 +38,12 @@ def read_values(column: Column) -> Numbers:
     return Numbers(value, numbers.text, numbers.bound)
 
 
+def check_values(column: Column, values: NDArray[np.float64], bound: NDArray[np.bool_]) -> None:
+    if np.isinf(values).any():
+        raise column.error("a value is infinite; to leave such values out, pass missing=['inf', '-inf']")
+    column.reading.note("values such as <0.01, read at their bound", bound.sum())
+
+
 def with_words(column: Column, numbers: Numbers, meanings: Mapping[str, float]) -> Numbers:
     """Give a number to each cell that is one of these lower-case words."""
     meant = np.array([meanings.get(text.casefold(), np.inf) for text in column.texts])[column.codes]

@@ -8,17 +8,18 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pyro_ehr.data import Cohort
-from pyro_ehr.data.events import Events
-from pyro_ehr.data.time import TOLERANCE, Duration, require_plausible_lengths, to_hours
-from pyro_ehr.datasets.tables import roles, series
+from pyro_ehr.data.landmark import OUTCOME_CLAUSE
+from pyro_ehr.data.time import Duration, to_hours
+from pyro_ehr.datasets.tables import roles
 from pyro_ehr.datasets.tables.extract import Extract, as_names
 from pyro_ehr.datasets.tables.labels import read_labels
 from pyro_ehr.datasets.tables.leaks import Screen
-from pyro_ehr.datasets.tables.rows import Rows
-from pyro_ehr.datasets.tables.series import Entries
-from pyro_ehr.datasets.tables.table import Reading
+from pyro_ehr.datasets.tables.observation import Observation
+from pyro_ehr.datasets.tables.reading import Reading
+from pyro_ehr.datasets.tables.splitting import split_features
 from pyro_ehr.datasets.tables.text import cell_text
 from pyro_ehr.datasets.tables.timeline import Timeline, Times
+from pyro_ehr.datasets.tables.treatments import TreatmentColumns, given, read_treatments
 from pyro_ehr.errors import DataError, SettingError
 
 
@@ -33,7 +34,12 @@ def read_table(
     labels: Any = None,
     static: Any = None,
     treatments: Any = None,
+    treatment: str | None = None,
+    treatment_start: str | None = None,
+    treatment_stop: str | None = None,
     features: Sequence[str] | None = None,
+    pairs: Mapping[str, str] | None = None,
+    by_unit: Sequence[str] = (),
     start: str | None = None,
     end: str | None = None,
     patient: str | None = None,
@@ -43,6 +49,7 @@ def read_table(
     sheet: str | Mapping[str, str] | None = None,
     rename: Mapping[str, str] | None = None,
     keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
     decimal: str | None = None,
     day_first: bool | None = None,
     date_format: str | None = None,
@@ -62,7 +69,11 @@ def read_table(
         stay, time, feature, value, label: column names, in any letter case. `time` may be a date and a clock column.
             Without a column "label", or with `label=None`, the stays are unlabelled.
         labels, static, treatments: other tables, or names in this one.
+        treatment, treatment_start, treatment_stop: columns of a table of treatments: what was given (by default
+            "treatment" or `feature`), when (by default `time`), and until when. An empty stop means still running.
         features: the measurements to use. By default all that do not look like an outcome, an id or a covariate.
+        pairs: features with values such as 120/80, and the names of their parts, as in {"BP": "SBP/DBP"}.
+        by_unit: features of a long table that become one for each of their units, as "Glucose [mg/dl]".
         start, end, patient: columns of the events, labels or static table. Dates count from `start`, or else from
             the stay's first measurement. A stay with no `end` lasts for `window`, or else up to its last row.
         window: how long each stay is observed. Labelled data needs it; "all" keeps whole records.
@@ -71,6 +82,7 @@ def read_table(
         sheet: the events' sheet, or sheets by "events", "labels", "static" and "treatments".
         rename: new names for columns of any table and for features, applied first.
         keep: names to use although they look like an outcome, an id or a covariate.
+        drop: columns and features to leave out, if they are there.
         decimal: "." or ",", to settle numbers such as 1,234.
         day_first: to settle dates such as 03/04/2021.
         date_format: a `strptime` layout, or "excel" for a spreadsheet's day numbers.
@@ -85,14 +97,17 @@ def read_table(
     reading = Reading(
         encoding, spellings, decimal, day_first, date_format, time_unit, time_zone, clock_change, rename or {}
     )
-    extract = Extract(events, stay, time, sheet, reading)
+    extract = Extract(events, stay, time, treatment_start, sheet, reading)
+    split_features(extract, feature, value, pairs or {}, as_names(by_unit))
     rows, stays = extract.events, extract.events.stays
     label_names = extract.names_or_table("labels", labels)
     static_names = extract.names_or_table("static", static)
     treatment_names = extract.names_or_table("treatments", treatments)
+    if "treatments" not in extract.tables and (treatment or treatment_start or treatment_stop):
+        raise SettingError("treatment=, treatment_start= and treatment_stop= name columns of a table in treatments=")
     features = None if features is None else list(dict.fromkeys(as_names(features)))
 
-    times = extract.times(rows)
+    times = extract.times("events")
     starts, ends = roles.stay_times(extract, start, "start"), roles.stay_times(extract, end, "end")
     patients = roles.patients(extract, patient)
     labelled = roles.label_column(extract, label, label_names)
@@ -103,25 +118,25 @@ def read_table(
             "away. window='all' keeps whole records, and label=None leaves the labels out"
         )
 
-    screen = Screen(outcomes, labelled[1].name if labelled else None, as_names(keep))
+    label_name = labelled[1].name if labelled else None
+    screen = Screen(outcomes, as_names(keep), as_names(drop), label_name)
     others = static_names + treatment_names
     long = roles.long_layout(extract, feature, value, others + (features or []))
     static_cells = roles.named_cells(extract, long, static_names, "static")
-    given = series.given(roles.named_cells(extract, long, treatment_names, "treatments"))
+    marked = given(roles.named_cells(extract, long, treatment_names, "treatments"))
     measured = roles.measurements(extract, long, features, others, screen)
 
-    timeline = Timeline(times, _first_times(rows, times, measured), starts, ends)
-    limits = timeline.lengths()
-    measurements = _events("measurements", measured, rows, times, timeline, limits, span)
+    timeline = Timeline(times, rows.earliest(times.values, measured.row), starts, ends)
+    observation = Observation(timeline, stays, span)
+    measurements = observation.events("measurements", measured, rows, times)
     if not len(measurements):
         counts = "; ".join(f"{reason}: {count:,}" for reason, count in reading.notes.items() if count)
         raise DataError(f"{rows.table.source} has no usable measurement" + f" ({counts})" * bool(counts))
-    given_rows, given_times = rows, times
     if "treatments" in extract.tables:
-        given_rows = extract.tables["treatments"]
-        given_times = extract.times(given_rows)
-        given = roles.treatment_table(extract, given_rows, feature, value, screen)
-    treated = _events("treatments", given, given_rows, given_times, timeline, limits, span)
+        columns = TreatmentColumns(treatment, treatment_stop, feature, value)
+        treated = read_treatments(extract, columns, screen, observation, measurements)
+    else:
+        treated = observation.events("treatments", marked, rows, times)
     covariates = roles.static_table(extract, static_cells, times, timeline, screen)
     extract.note_unused()
 
@@ -129,40 +144,21 @@ def read_table(
         stays,
         measurements,
         treated,
-        # Not the last row: whether a stay has rows after the window is itself news from after the window.
-        lengths=limits if np.isinf(span) else np.where(np.isnan(limits), span, limits),
+        lengths=observation.lengths,
         labels=outcomes,
         static=covariates,
         patients=patients,
         window=window,
+        population=_population(outcomes, label_name, starts, times),
         notes=reading.notes,
     )
 
 
-def _first_times(rows: Rows, times: Times, measured: Entries) -> NDArray[np.float64]:
-    first = np.full(len(rows.stays), np.nan)
-    np.fmin.at(first, rows.stay[measured.row], times.values[measured.row])
-    return first
-
-
-def _events(
-    what: str, entries: Entries, rows: Rows, times: Times, timeline: Timeline, limits: NDArray[np.float64], span: float
-) -> Events:
-    """Time the entries, and keep those inside their stay and the window."""
-    stay = rows.stay[entries.row]
-    hours = timeline.hours(times, stay, entries.row)
-    # Before the window cuts them: after a mistyped first date, it would cut all the true rows.
-    require_plausible_lengths(np.where(np.isnan(limits)[stay], hours, 0), stay, rows.stays)
-    kept = np.ones(len(hours), bool)
-    for reason, wrong in [
-        ("with no time", np.isnan(hours)),
-        ("before the start of their stay", hours < 0),
-        ("after the end of their stay", hours > (limits + TOLERANCE)[stay]),
-        ("after the window", hours > span + TOLERANCE),
-    ]:
-        rows.table.reading.note(f"{what} {reason}", np.count_nonzero(wrong & kept))
-        kept &= ~wrong
-    chosen = slice(None) if kept.all() else kept
-    return Events.checked(
-        entries.names, rows.stays, stay[chosen], hours[chosen], entries.series[chosen], entries.value[chosen]
-    )
+def _population(outcomes: NDArray[np.float64], label_name: str | None, starts: Times | None, times: Times) -> str:
+    """A saved model keeps this, so it names no file. Its counts are the table's, which a split does not change."""
+    zero = repr(starts.column.name) if starts else "the first measurement" if times.dated else "their hour 0"
+    who = f"Stays from a table of {len(outcomes):,}, timed from {zero}"
+    if not (labelled := np.count_nonzero(~np.isnan(outcomes))):
+        return f"{who}."
+    counts = f"{np.nansum(outcomes):,.0f} of {labelled:,} labelled stays"
+    return f"{who}{OUTCOME_CLAUSE}{label_name!r}, in {counts}."

@@ -4,21 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from pyro_ehr.datasets.tables import series
 from pyro_ehr.datasets.tables.extract import Extract
 from pyro_ehr.datasets.tables.leaks import Screen
+from pyro_ehr.datasets.tables.measurements import listed_measurements, long_measurements, screened_measurements
 from pyro_ehr.datasets.tables.rows import Rows, id_texts
 from pyro_ehr.datasets.tables.series import Cells, Entries, Long
+from pyro_ehr.datasets.tables.splitting import unit_column
 from pyro_ehr.datasets.tables.static import covariate, screened_covariates
 from pyro_ehr.datasets.tables.table import Column
 from pyro_ehr.datasets.tables.timeline import Timeline, Times, read_times
 from pyro_ehr.errors import SettingError
 
 PATIENT_HEADERS = ("patient", "patient_id", "patient id", "patientid", "subject_id", "mrn")
-UNIT_HEADERS = ("unit", "units", "valueuom")
 
 
 def label_column(extract: Extract, label: str | None, listed: Sequence[str]) -> tuple[Rows, Column] | None:
@@ -60,7 +59,7 @@ def long_layout(extract: Extract, feature: str, value: str, listed: Sequence[str
     if (feature, value) == ("feature", "value") and not (events.table.find(feature) and events.table.find(value)):
         return None
     long = Long(extract.claim(events, feature, "feature"), extract.claim(events, value, "value"), listed)
-    for units in filter(None, map(events.table.find, UNIT_HEADERS)):
+    if units := unit_column(events.table):
         long.note_mixed_units(units)
     return long
 
@@ -80,26 +79,10 @@ def measurements(
 ) -> Entries:
     events = extract.events
     if long is not None:
-        return series.long_measurements(long, features, others, screen)
+        return long_measurements(long, features, others, screen)
     if features is not None:
-        return series.listed_measurements({name: extract.claim(events, name, "features") for name in features})
-    return series.screened_measurements(events, extract.claim_rest(events, "features"), screen)
-
-
-def treatment_table(extract: Extract, rows: Rows, feature: str, value: str, screen: Screen) -> Entries:
-    """A long table names a treatment on each row, with or without a dose; a wide one has a column for each."""
-    name = next(filter(rows.table.find, ("treatment", feature)), None)
-    if name is None:
-        columns = [column for column in extract.claim_rest(rows, "treatments") if not screen.refuses_column(column)]
-        return series.given({column.name: Cells.whole(column) for column in columns})
-    names = extract.claim(rows, name, "treatments")
-    if dose := next(filter(rows.table.find, (value, "dose")), None):
-        doses = extract.claim(rows, dose, "value")
-        extract.reading.note("treatments with an empty dose, taken as not given", doses.array.null_count)
-    else:
-        doses = Column(name, pa.chunked_array([np.ones(len(rows.stay))]), rows.table)
-    long = Long(names, doses, ())
-    return series.given({name: long.cells(name) for name in long.screened(screen)})
+        return listed_measurements({name: extract.claim(events, name, "features") for name in features})
+    return screened_measurements(events, extract.claim_rest(events, "features"), screen)
 
 
 def static_table(

@@ -35,8 +35,8 @@ class Rows:
         """The one value, given by row, that each stay has; NaN if it has none."""
         low, high = self.extremes(values)
         if (differ := low < high).any():
-            rows = self.stay == differ.argmax()
-            first, second = (column.texts[column.codes[find(np.where(rows, values, np.nan))]] for find in _ENDS)
+            own = np.where(self.stay == differ.argmax(), values, np.nan)
+            first, second = column.text_at(np.nanargmin(own)), column.text_at(np.nanargmax(own))
             raise column.error(f"stay {self.stays[differ.argmax()]} has both {first!r} and {second!r}; {advice}")
         return low
 
@@ -46,8 +46,11 @@ class Rows:
         np.fmax.at(high, self.stay, values)
         return low, high
 
-
-_ENDS = (np.nanargmin, np.nanargmax)
+    def earliest(self, times: NDArray[np.float64], rows: NDArray[np.intp]) -> NDArray[np.float64]:
+        """By stay, the first time on these rows."""
+        first = np.full(len(self.stays), np.nan)
+        np.fmin.at(first, self.stay[rows], times[rows])
+        return first
 
 
 def identify(table: Table, stay: str, role: str, known: pd.Index | None = None) -> Rows:

@@ -15,8 +15,9 @@ import pyarrow.parquet
 from pyro_ehr.datasets.tables import workbook
 from pyro_ehr.datasets.tables.delimited import read_delimited
 from pyro_ehr.datasets.tables.header import Needed
-from pyro_ehr.datasets.tables.table import Reading, Table, match
-from pyro_ehr.datasets.tables.text import cell_text
+from pyro_ehr.datasets.tables.reading import Reading
+from pyro_ehr.datasets.tables.table import Table
+from pyro_ehr.datasets.tables.text import cell_text, match
 from pyro_ehr.errors import DataError
 
 
@@ -47,6 +48,8 @@ def _from_file(path: Path, needed: Needed, reading: Reading, sheet: str | None) 
 def _from_memory(source: Any, name: str, needed: Needed, reading: Reading) -> Table:
     if isinstance(source, Mapping) and not any(map(pd.api.types.is_list_like, source.values())):
         source = pd.Series(source).rename_axis(needed["stay"])
+    if isinstance(source, pd.Series) and source.name is None:
+        source = source.rename("label")
     if isinstance(source, pd.Series | pd.DataFrame | Mapping):
         frame = pd.DataFrame(source)
         names = [reading.renamed(str(column)) for column in frame.columns]
@@ -54,7 +57,7 @@ def _from_memory(source: Any, name: str, needed: Needed, reading: Reading) -> Ta
         if levels:
             frame = frame.reset_index(levels)
         elif (
-            "time" not in needed
+            len(needed) == 1
             and match(needed["stay"], names) is None
             and not frame.index.identical(pd.RangeIndex(len(frame)))
         ):

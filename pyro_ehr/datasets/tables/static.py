@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from pyro_ehr.datasets.tables.dates import holds_dates
 from pyro_ehr.datasets.tables.leaks import Screen
-from pyro_ehr.datasets.tables.numbers import read_values, with_words
+from pyro_ehr.datasets.tables.numbers import check_values, read_values, with_words
 from pyro_ehr.datasets.tables.rows import Rows
-from pyro_ehr.datasets.tables.series import Cells, check_values
+from pyro_ehr.datasets.tables.series import Cells
 from pyro_ehr.datasets.tables.table import Column
 from pyro_ehr.datasets.tables.text import YES_NO, key
 

@@ -2,57 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pyro_ehr.datasets.tables.text import MISSING, cell_text, clean, key
-from pyro_ehr.errors import DataError, SettingError
-
-
-@dataclass(frozen=True)
-class Reading:
-    """One call of `read_table`: the arguments that say how cells are spelled, and the counts of what was not used."""
-
-    encoding: str
-    missing: Sequence[str]
-    decimal: str | None
-    day_first: bool | None
-    date_format: str | None
-    time_unit: str
-    time_zone: str | None
-    clock_change: str | None
-    rename: Mapping[str, str]
-    notes: Counter[str] = field(default_factory=Counter)
-
-    def __post_init__(self) -> None:
-        require_choice("decimal", self.decimal, (None, ".", ","))
-        require_choice("day_first", self.day_first, (None, True, False))
-        require_choice("clock_change", self.clock_change, (None, "earlier", "later"))
-        try:
-            ZoneInfo(self.time_zone or "UTC")
-        except (KeyError, ValueError, OSError) as error:
-            raise SettingError(f"time_zone={self.time_zone!r} is not a zone such as 'Europe/Paris'") from error
-
-    @cached_property
-    def _missing_words(self) -> frozenset[str]:
-        return MISSING | {clean(word).casefold() for word in self.missing}
-
-    def is_missing(self, text: str) -> bool:
-        return text.casefold() in self._missing_words
-
-    def renamed(self, name: str) -> str:
-        return clean(name) if (old := match(name, self.rename)) is None else self.rename[old]
-
-    def note(self, reason: str, count: int | np.integer = 1) -> None:
-        self.notes[reason] += int(count)
+from pyro_ehr.datasets.tables.reading import Reading
+from pyro_ehr.datasets.tables.text import cell_text, clean, match, quoted
+from pyro_ehr.errors import DataError
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +86,9 @@ class Column:
         """`distinct`, cleaned; two of them may then be equal."""
         return [clean(text) for text in self.distinct.to_pylist()]
 
+    def text_at(self, row: int | np.integer) -> str:
+        return self.texts[self.codes[row]]
+
     def first_cells(self, count: int = 200) -> list[str]:
         """A cheap sample of the cells that are not missing."""
         cells = (clean(cell_text(cell)) for cell in self.array.drop_null()[:count].to_pylist())
@@ -140,20 +104,9 @@ class Column:
         return DataError(f"{self.table.source}, column {self.name!r}: {problem}")
 
 
-def match(name: str, names: Iterable[str]) -> str | None:
-    """The entry of `names` that is spelled as `name`, or else differs from it only in case and spaces."""
-    similar = [other for other in names if key(other) == key(name)]
-    return next((other for other in similar if clean(other) == clean(name)), similar[0] if similar else None)
-
-
 def no_such_column(source: str, name: str, argument: str, names: Sequence[str]) -> DataError:
-    shown = ", ".join(repr(other[:40]) for other in names[:20]) + ", ..." * (len(names) > 20)
-    return DataError(f"{source} has no column {name!r}; name the right one with {argument}=. It has {shown}")
-
-
-def require_choice(argument: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise SettingError(f"{argument}={value!r} must be one of {', '.join(map(repr, choices))}")
+    advice = f"name the right one with {argument}=" + ", or pass label=None if there is none" * (argument == "label")
+    return DataError(f"{source} has no column {name!r}; {advice}. It has {quoted(names)}")
 
 
 def mask(values: pa.Array | pa.ChunkedArray, pattern: str) -> NDArray[np.bool_]:

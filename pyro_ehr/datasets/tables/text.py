@@ -2,13 +2,18 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
 MISSING = frozenset(
     {"", "-", "--", "---", "\N{EN DASH}", "\N{EM DASH}", ".", "?", "___", "\\n", "<na>"}
     | {"na", "n/a", "n.a.", "#n/a", "nan", "nat", "null", "(null)", "none", "missing", "unknown"}
 )
-YES_NO = {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0, "true": 1.0, "false": 0.0}
+_YES = ("yes", "y", "true", "positive", "ja", "oui", "si", "sí", "sì", "sim")
+_NO = ("no", "n", "false", "negative", "nein", "nee", "nej", "non", "não")
+YES_NO = dict.fromkeys(_YES, 1.0) | dict.fromkeys(_NO, 0.0)
+# Among measurements and covariates, F is more often a sex.
+FLAGS = YES_NO | {"t": 1.0, "f": 0.0}
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"))
 
@@ -25,9 +30,20 @@ def key(name: str) -> str:
     return unicodedata.normalize("NFKC", clean(name)).casefold().rstrip(".")
 
 
+def match(name: str, names: Iterable[str]) -> str | None:
+    """The entry of `names` that is spelled as `name`, or else differs from it only in case and spaces."""
+    similar = [other for other in names if key(other) == key(name)]
+    return next((other for other in similar if clean(other) == clean(name)), similar[0] if similar else None)
+
+
 def words(name: str) -> str:
     """The lower-case words of a name: 'ICU_DischargeTime2' gives 'icu discharge time 2'."""
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
+
+
+def quoted(names: Sequence[str], most: int = 20) -> str:
+    """The first few names, for a message."""
+    return ", ".join(repr(name[:60]) for name in names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def cell_text(cell: object) -> str:

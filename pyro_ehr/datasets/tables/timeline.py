@@ -58,7 +58,7 @@ def read_times(column: Column) -> Times:
         hours = np.where(numbers.text, spelled, hours)
     if (wrong := (numbers.text & np.isnan(hours)) | numbers.bound | np.isinf(hours)).any():
         raise column.error(
-            f"{column.texts[column.codes[wrong.argmax()]]!r} is not a number, a duration or a date; "
+            f"{column.text_at(wrong.argmax())!r} is not a number, a duration or a date; "
             "give a date's layout with date_format=, or list it in missing="
         )
     if numbers.text.any() and np.nanmax(hours) < 24 and ":" in "".join(column.first_cells()):

@@ -6,7 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from pyro_ehr.datasets.tables.header import SEARCHED_ROWS, Needed, find_header, no_header
-from pyro_ehr.datasets.tables.table import Reading, Table
+from pyro_ehr.datasets.tables.reading import Reading
+from pyro_ehr.datasets.tables.table import Table
 from pyro_ehr.datasets.tables.text import cell_text
 from pyro_ehr.errors import DataError
 from pyro_ehr.extras import require

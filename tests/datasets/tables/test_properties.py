@@ -36,7 +36,7 @@ def test_any_values_survive_any_dialect(tmp_path_factory, rows, dialect, line_en
     path, (separator, decimal) = tmp_path_factory.mktemp("dialect") / "events.csv", dialect
     frame = pd.DataFrame(rows, columns=["stay", "time", "feature", "value"])
     frame.to_csv(path, index=False, sep=separator, decimal=decimal, lineterminator=line_end)
-    assert sorted_rows(datasets.read_table(path, decimal=decimal)) == sorted(rows)
+    assert sorted_rows(datasets.read_table(path, decimal=decimal)) == sorted(set(rows))
 
 
 @quick
@@ -49,7 +49,7 @@ def test_any_dates_give_their_hours(rows, admitted, layout):
     table = [(s, f"{admitted + timedelta(minutes=m):{layout}}", f, v, f"{admitted:{layout}}") for s, m, f, v in rows]
     frame = pd.DataFrame(table, columns=["stay", "time", "feature", "value", "in"])
     cohort = datasets.read_table(frame, start="in", day_first=layout.startswith("%d"))
-    assert sorted_rows(cohort) == sorted((s, m / 60, f, v) for s, m, f, v in rows)
+    assert sorted_rows(cohort) == sorted((s, m / 60, f, v) for s, m, f, v in set(rows))
 
 
 @quick
@@ -58,5 +58,5 @@ def test_every_row_is_used_or_counted(rows, window):
     cohort = datasets.read_table(
         pd.DataFrame([*rows, ("7", 0, "Na", 1.0)], columns=["stay", "time", "feature", "value"]), window=window
     )
-    assert sum(cohort.notes.values()) == sum(time > window for _, time, _, _ in rows)
+    assert cohort.notes.get("measurements after the window", 0) == sum(time > window for _, time, _, _ in rows)
     assert len(cohort.measurements) + sum(cohort.notes.values()) == len(rows) + 1

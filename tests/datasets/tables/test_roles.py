@@ -8,10 +8,6 @@ from pyro_ehr.errors import DataError, SettingError
 EVENTS = "stay,time,HR\n1,1,80\n1,30,85\n2,2,90\n2,5,95\n"
 
 
-def given(cohort):
-    return cohort.treatments.to_frame("treatment", cohort.stays).iloc[:, :3].to_numpy().tolist()
-
-
 def test_labels_need_a_window(read):
     text = "stay,time,HR,label\n1,1,80,Yes\n1,30,85,\n2,2,90,0.0\n3,2,70,\n"
     with pytest.raises(SettingError, match="window="):
@@ -24,13 +20,13 @@ def test_labels_need_a_window(read):
 
 def test_only_the_default_label_column_may_be_absent(read):
     assert read(EVENTS).labels.count() == 0
-    with pytest.raises(DataError, match="no column 'died'"):
+    with pytest.raises(DataError, match=r"no column 'died'.*label=None"):
         read(EVENTS, label="died", window=24)
 
 
 def test_labels_in_words(read):
     text = "stay,time,HR,label\n1,1,80,Died\n2,2,90,home\n3,2,90,2\n"
-    with pytest.raises(DataError, match=r"column 'label': 'Died'.*label_values="):
+    with pytest.raises(DataError, match=r"column 'label': 'Died'.*\{'Died': 0\} for no event.*\{'Died': 1\} for the"):
         read(text, window=9)
     cohort = read(text, window=9, label_values={"died": 1, "Home": 0, 2: None})
     np.testing.assert_array_equal(cohort.labels, [1, 0, np.nan])
@@ -139,28 +135,6 @@ def test_static_is_what_was_known_at_the_start(read):
     assert cohort.notes == {"values of the static 'kg' that were not known at the start": 2}
 
 
-def test_static_and_treatments_as_rows_of_a_long_table(read):
-    text = "stay,time,feature,value\n1,,Age,>89\n1,1,HR,80\n1,2,vent,yes\n1,3,vent,no\n"
-    cohort = read(text, static="Age", treatments=["Vent"])
-    assert (cohort.features, cohort.static["Age"].tolist(), given(cohort)) == (["HR"], [89], [["1", 2.0, "Vent"]])
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "stay,time,treatment\n2,3,heparin\n",
-        "stay,time,treatment,dose\n2,3,heparin,5000\n2,4,heparin,0\n",
-        "stay,time,heparin\n2,3,Y\n1,1,N\n1,2,\n9,1,Y\n",
-    ],
-)
-def test_tables_of_treatments(read, write, text):
-    assert given(read(EVENTS, treatments=write(text, "drugs.csv"))) == [["2", 3.0, "heparin"]]
-
-
-def test_a_table_of_no_treatments(read, write):
-    assert given(read(EVENTS, treatments=write("stay,time,treatment\n", "drugs.csv"))) == []
-
-
 def test_two_spellings_of_a_feature(read):
     text = "id,time,feature,value\n1,1,HR,80\n1,2,hr,90\n1,2,K,4\n"
     with pytest.raises(DataError, match=r"rename=\{'hr': 'HR'\}"):
@@ -170,11 +144,55 @@ def test_two_spellings_of_a_feature(read):
     assert read(text, stay="id", features=["Hr"]).notes == {"rows of features that are not in features=": 1}
 
 
-def test_mixed_units_are_counted(read):
-    cohort = read("stay,time,feature,value,unit\n1,1,T,37,C\n1,2,T,38,c\n1,3,T,99,F\n1,4,T,37,\n1,1,K,4,mM\n")
-    assert cohort.notes["values of 'T' with another 'unit' than most, used unconverted"] == 1
-
-
 def test_bins_made_by_pandas_are_categories(wide):
     cohort = datasets.read_table(wide.assign(age=pd.cut(wide["stay"], [-1, 0, 99])), static="age", window=3)
     assert cohort.static["age"].tolist()[:2] == ["(-1, 0]", "(0, 99]"]
+
+
+def test_yes_and_no_in_other_words(read):
+    cohort = read("stay,time,PCR,HR,label\n1,1,Positive,80,ja\n2,1,negative,90,Nein\n", window=9)
+    assert cohort.labels.tolist() == [1, 0]
+    assert cohort.to_frame().query("feature == 'PCR'")["value"].tolist() == [1, 0]
+
+
+def test_dropped_names_are_left_out_of_every_table_and_may_be_absent(read, write):
+    cohort = read(
+        "stay,time,feature,value\n1,1,HR,80\n1,1,K,4\n",
+        static=write("stay,age,moved\n1,70,1\n", "stays.csv"),
+        treatments=write("stay,time,treatment\n1,1,heparin\n1,2,morphine\n", "drugs.csv"),
+        drop=["k", "moved", "Morphine", "absent"],
+        keep=["K"],
+    )
+    assert (cohort.features, list(cohort.static), cohort.treatments.names) == (["HR"], ["age"], ("heparin",))
+    assert cohort.notes["cells of 'moved' not used (left out as asked)"] == 1
+
+
+def test_unused_columns_are_named(read):
+    cohort = read("stay,time,feature,value,flag,by\n1,1,HR,80,H,A\n")
+    assert cohort.notes == {"unused columns in events ('by', 'flag')": 2}
+
+
+def test_a_list_of_tables_is_refused_as_such(read, write):
+    with pytest.raises(SettingError, match="one table on its own"):
+        read(EVENTS, treatments=[write("stay,time,treatment\n", name) for name in ("a.csv", "b.csv")])
+
+
+def test_repeated_rows_count_once(read):
+    rows = ["1,1,HR,80", "1,1,K,80", "1,1,HR,81", "1,1,HR,80.0", "1,2,HR,80", "2,2,HR,80", "1,1,HR,80"]
+    cohort = read("\n".join(["stay,time,feature,value", *rows]))
+    assert cohort.to_frame()["value"].tolist() == [80, 81, 80, 80, 80]
+    assert cohort.notes == {"measurements that repeat another's time and value": 2}
+
+
+def test_a_feature_with_no_number_is_left_out_unless_it_is_listed(read):
+    text = "stay,time,feature,value\n1,1,Colour,amber\n1,1,HR,80\n"
+    assert read(text).to_frame()["feature"].tolist() == read(text).features == ["HR"]
+    assert read(text, features=["Colour", "HR"]).features == ["Colour", "HR"]
+
+
+def test_the_population_names_the_start_and_the_outcome(read):
+    text = "stay,time,in,HR,Died\n1,5,4,80,1\n2,5,3,90,0\n3,5,3,90,\n"
+    assert read(text, start="in", label="died", window=9).population == (
+        "Stays from a table of 3, timed from 'in'; the outcome is 'Died', in 1 of 2 labelled stays."
+    )
+    assert read(EVENTS).population == "Stays from a table of 2, timed from their hour 0."

@@ -1,0 +1,53 @@
+"""Features that hold two things: pairs such as 120/80, and values in two units."""
+
+import pytest
+
+from pyro_ehr.errors import DataError, SettingError
+
+CELLS = ["120/80", "95 / 60 (72)", "110", "N/A", "refused"]
+WIDE = "stay,time,HR,K,BP\n" + "".join(f"1,{hour},7{hour},,{cell}\n" for hour, cell in enumerate(CELLS))
+LONG = "stay,time,feature,value\n" + "".join(f"1,{h},HR,7{h}\n1,{h},bp,{cell}\n" for h, cell in enumerate(CELLS))
+UNITS = "stay,time,feature,value,{}\n1,1,T,37,C\n1,2,T,38,c\n1,3,T,99,F\n1,4,T,36,\n1,1,K,4,mM\n"
+
+
+def values(cohort):
+    return cohort.to_frame().groupby("feature")["value"].agg(list).to_dict()
+
+
+@pytest.mark.parametrize("text", [WIDE, LONG])
+def test_pairs_become_two_features(read, text):
+    cohort = read(text, pairs={"BP": "SBP/DBP"})
+    assert values(cohort) == {"HR": [70, 71, 72, 73, 74], "SBP": [120, 95], "DBP": [80, 60]}
+    assert cohort.notes["text values of 'SBP'"] == 2
+    assert values(read(text, pairs={"BP": "SBP/DBP"}, features=["DBP"])) == {"DBP": [80, 60]}
+
+
+@pytest.mark.parametrize("text", [WIDE, LONG])
+def test_pairs_that_are_not_split_get_a_hint(read, text):
+    assert any("pairs=" in reason for reason in read(text.replace("110", "110/70")).notes)
+
+
+def test_a_part_joins_a_long_tables_feature_and_is_refused_beside_a_column(read):
+    assert values(read(LONG + "1,9,SBP,130\n", pairs={"BP": "SBP/DBP"}))["SBP"] == [120, 95, 130]
+    with pytest.raises(DataError, match="more than one column named 'HR'"):
+        read(WIDE, pairs={"BP": "HR/DBP"})
+
+
+@pytest.mark.parametrize("names", ["SBP", "A/A", "A/", "A/B/C", ("A", "B")])
+def test_a_pair_needs_two_names(read, names):
+    with pytest.raises(SettingError, match="two names"):
+        read(WIDE, pairs={"BP": names})
+
+
+@pytest.mark.parametrize("header", ["unit", "REFERENCE_UNIT", "ResultUnits", "valueuom", "Unit of measure"])
+def test_mixed_units_are_counted(read, header):
+    reason = f"values of 'T' with another {header!r} than most (used unconverted; see by_unit=)"
+    assert read(UNITS.format(header)).notes[reason] == 1
+
+
+def test_each_unit_becomes_a_feature(read):
+    cohort = read(UNITS.format("unit"), by_unit=["T", "Na"])
+    assert values(cohort) == {"K": [4], "T": [36], "T [c]": [37, 38], "T [f]": [99]}
+    assert cohort.notes == {"'Na' is in by_unit= but on no row": 1}
+    with pytest.raises(SettingError, match="column of units"):
+        read(UNITS.format("ward"), by_unit="T")

@@ -57,6 +57,8 @@ class KalmanSolver(Solver):
             self.memory.present["gp.moves"] = self.rows.gap, self.moves
         self._updates: list[_Update] = []
         self._read_covariances: list[Tensor] = []
+        self._excesses: list[Tensor] = []
+        self._diagonals: list[Tensor] = []
 
     def _tables(self) -> tuple[Tensor, Tensor]:
         """[feature, state] what reads the process off the state, and its product with the stationary covariance."""
@@ -79,7 +81,9 @@ class KalmanSolver(Solver):
 
     def variance(self, causal: bool) -> Tensor:
         self._filter_covariance(for_smoothing=not causal)
-        variance = self._variance if causal else self._variance - self._smoothing_of_variances()
+        diagonals = self._diagonals or list(map(self._variance_of, self._excesses))
+        variance = torch.stack(diagonals, 1) + (self.read_stationary * self.read).sum(1)
+        variance = variance if causal else variance - self._smoothing_of_variances()
         return self._at_step_ends(variance).clamp(min=1e-6)
 
     def _mean_given(self, values: Tensor, causal: bool) -> Tensor:
@@ -109,8 +113,12 @@ class KalmanSolver(Solver):
         return torch.stack(paths, 1)
 
     def _filter_covariance(self, for_smoothing: bool = False) -> None:
-        if self._updates and (self._read_covariances or not for_smoothing):
-            return
+        if not self._updates or (for_smoothing and not self._read_covariances and not self._excesses):
+            self._run_covariance(for_smoothing)
+        if for_smoothing and not self._read_covariances:
+            self._read_covariances = list(map(self._read_covariance_of, self._excesses))
+
+    def _run_covariance(self, for_smoothing: bool) -> None:
         stays, size = len(self.value), self.read.shape[1]
         excess = self.memory.past.get("gp.covariance") if self.memory else None
         excess = self.value.new_zeros(stays, size, size) if excess is None else excess.clone()
@@ -118,9 +126,10 @@ class KalmanSolver(Solver):
         select, select_stationary = pad(self.read, (0, 0, 1, 0)), pad(self.read_stationary, (0, 0, 1, 0))
         slots, noises = ((self.feature + 1) * self.present).unbind(1), torch.diag_embed(self.noise).unbind(1)
         identity = torch.eye(self.noise.shape[-1], dtype=excess.dtype, device=excess.device)
-        in_place = self.is_diagonal and not any(t.requires_grad for t in (select_stationary, self.moves[0], self.noise))
+        with_gradient = any(part.requires_grad for part in (select_stationary, self.moves[0], self.noise))
+        in_place = self.is_diagonal and not with_gradient
         first_rows = torch.arange(0, stays * size, self.gp.features, device=excess.device).view(stays, 1, -1)
-        self._updates, diagonals = [], []
+        self._updates, self._diagonals = [], []
         for move, slot, noise in zip(self.moves, slots, noises, strict=True):
             selected, cross = embedding(slot, select), embedding(slot, select_stationary)
             excess = self._moved_both_sides(move, excess, in_place=in_place)
@@ -136,10 +145,13 @@ class KalmanSolver(Solver):
             gain = torch.bmm(whiten, cross)
             excess = (excess.baddbmm_ if in_place else excess.baddbmm)(gain.mT, gain, alpha=-1)
             self._updates.append(_Update(selected, whiten, gain))
-            diagonals.append(self._variance_of(excess))
+            if with_gradient:
+                # The graph holds these anyway, so what follows from them can wait until it is asked for.
+                self._excesses.append(excess)
+                continue
+            self._diagonals.append(self._variance_of(excess))
             if for_smoothing:
-                self._read_covariances.append(self._process_of(excess) + self.read_stationary)
-        self._variance = torch.stack(diagonals, 1) + (self.read_stationary * self.read).sum(1)
+                self._read_covariances.append(self._read_covariance_of(excess))
         if self.memory:
             self.memory.present["gp.covariance"] = excess
 
@@ -204,6 +216,9 @@ class KalmanSolver(Solver):
     def _process_of(self, state: Tensor) -> Tensor:
         """From [stay, state, column] to [stay, feature, column]."""
         return state.unflatten(1, (self.blocks, -1)).sum(1) if self.is_diagonal else self.read @ state
+
+    def _read_covariance_of(self, excess: Tensor) -> Tensor:
+        return self._process_of(excess).add_(self.read_stationary)
 
     def _variance_of(self, covariance: Tensor) -> Tensor:
         if self.is_diagonal:

@@ -125,7 +125,7 @@ class MGPMS(Model):
             with self.stays(batch):
                 self._risk(batch, solver, weights)
         if self.needs_emission(batch):
-            mean, scale = remembered(batch, "smoothed", lambda: self._smoothed(batch))
+            mean, scale = remembered(batch, "smoothed", lambda: self._smoothed(solver))
             self.emit(batch, mean, scale)
         if batch.query == "replicate" or (batch.query == "objective" and batch.terms is None):
             self._replicate(batch, solver())
@@ -252,11 +252,10 @@ class MGPMS(Model):
         return self.head(apart.flatten(1, 2)).reshape(apart.shape).transpose(2, 3).reshape(tokens.shape)
 
     @torch.no_grad()
-    def _smoothed(self, batch: Batch) -> Tensor:
-        solver = self.solver(batch)
-        mean = solver.mean(causal=False)
+    def _smoothed(self, solver: Callable[[], Solver]) -> Tensor:
+        mean = solver().mean(causal=False)
         # A learned emission does as well with the filtered variance, at half the cost.
-        variance = solver.variance(causal=self.learns_emission)
+        variance = solver().variance(causal=self.learns_emission)
         return torch.stack([mean, (variance + self.gp.likelihood.noise).sqrt()])
 
     @torch.no_grad()

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from pyro_ehr.nn.gru_u import Filler, GRUCell, UncertaintyAttention
-from pyro_ehr.nn.shortcuts import is_unpatched, threads_for
+from pyro_ehr.nn.shortcuts import is_unpatched, plain_view, threads_for
 from pyro_ehr.nn.stacked import Alive, GaussianNet, StackedBatchNorm, StackedLinear
 from pyro_ehr.nn.tape import Tape, tanh_gradient
 
 if TYPE_CHECKING:
     from pyro_ehr.models.vrnn import VRNN
 
+_PARTS = ("latent_features", "decoder", "filler", "value_features", "attention", "cell")
 _WITH_BACKWARD = (Filler, GRUCell, UncertaintyAttention, GaussianNet, StackedBatchNorm, StackedLinear, nn.ModuleList)
 
 
@@ -39,10 +40,10 @@ class Step(NamedTuple):
 class Transition:
     """Eqs. 4-21 through the model's parts. With a `tape` they run without a graph, for `backward`."""
 
-    def __init__(self, model: "VRNN", tape: Tape | None = None) -> None:
-        self.latent_features, self.decoder, self.filler = model.latent_features, model.decoder, model.filler
-        self.value_features, self.attention, self.cell = model.value_features, model.attention, model.cell
-        self.parts = [self.latent_features, self.decoder, self.filler, self.value_features, self.attention, self.cell]
+    def __init__(self, model: "VRNN", tape: Tape | None = None, is_stock: bool = False) -> None:
+        self.parts = [getattr(model, name) for name in _PARTS]
+        parts = [part and plain_view(part) for part in self.parts] if is_stock else self.parts
+        self.latent_features, self.decoder, self.filler, self.value_features, self.attention, self.cell = parts
         self.recurrent, self.tape, self.taped = model.settings.latent == "vrnn", tape, [tape] if tape else []
 
     def can_fuse(self, encoder: nn.Module) -> bool:
@@ -115,7 +116,7 @@ class FusedRecurrence(torch.autograd.Function):
     def forward(
         ctx: Any, model: "VRNN", encoder: GaussianNet, hidden: Tensor, noise: Tensor, alive: list, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        transition, results = Transition(model, Tape()), []
+        transition, encoder, results = Transition(model, Tape(), is_stock=True), plain_view(encoder), []
         givens = map(Given._make, zip(*(part.unbind(1) for part in tensors[:5]), strict=True))
         with torch.inference_mode(), threads_for(hidden):
             for given, own_noise, own_alive in zip(givens, noise, alive, strict=True):

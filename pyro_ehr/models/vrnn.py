@@ -19,6 +19,7 @@ from pyro_ehr.models.rollout import Rollout
 from pyro_ehr.models.settings import Settings
 from pyro_ehr.models.sites import AlreadyDrawn, Measured, normal_draw, per_stay, plate_shape, remembered
 from pyro_ehr.models.stage import Stage, emission_stages, risk_stage
+from pyro_ehr.models.step_normal import Steps
 from pyro_ehr.models.transition import Transition
 from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.emission import at_targets
@@ -209,23 +210,18 @@ class VRNN(Model):
     def _elbo_weight(self) -> AbstractContextManager:
         return pyro.poutine.scale(scale=max(self.weights["elbo"], 1e-12))
 
-    def _sample_latent(self, rollout: Rollout, step: int, mean: Tensor, scale: Tensor) -> Tensor:
-        batch = rollout.batch
-        # Checking the arguments would wait for the GPU at every step.
-        normal = dist.Normal(mean, scale, validate_args=False).to_event(2)
-        return pyro.sample(
-            f"z_{batch.start + step}", normal if step < rollout.shortest else normal.mask(batch.valid[:, step])
-        )
-
     def _sample_latents(self, rollout: Rollout, taken: list[Tensor], coming: Callable[[], Iterable[Tensor]]) -> None:
         """A site for each step. A step that was already taken stands only if its site gives that very tensor.
 
         `taken` is the mean and scale for those steps, [..., time, latent], and `coming()` gives them for a new one.
         """
-        known = list(zip(*(part.unbind(-2) for part in taken), strict=True))
-        for step in pyro.markov(range(rollout.batch.steps)):
+        batch, known = rollout.batch, Steps(*taken, drawn=rollout.latents).sites() if taken else []
+        for step in pyro.markov(range(batch.steps)):
             stands = step < len(rollout)
-            latent = self._sample_latent(rollout, step, *(known[step] if stands else coming()))
+            # Checking the arguments would wait for the GPU at every step.
+            normal = known[step] if stands else dist.Normal(*coming(), validate_args=False).to_event(2)
+            masked = normal if step < rollout.shortest else normal.mask(batch.valid[:, step])
+            latent = pyro.sample(f"z_{batch.start + step}", masked)
             if not (stands and latent is rollout.latents[step]):
                 rollout.rewind(step)
                 rollout.advance(latent)

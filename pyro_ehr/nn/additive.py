@@ -58,7 +58,7 @@ class AdditiveRisk(nn.Module):
         return torch.cat([graded, inputs.context.expand(*graded.shape[:-1], -1)], -1)
 
     def _ramps(self, columns: Tensor) -> Tensor:
-        return torch.addcmul(self.offsets, columns.unsqueeze(-2), self.slopes).clamp_(-1, 1).flatten(-2)
+        return ((columns * self.slopes).unsqueeze(-2) + self.offsets).clamp_(-1, 1).flatten(-2)
 
 
 def _times(inputs: Tensor, weights: Tensor) -> Tensor:

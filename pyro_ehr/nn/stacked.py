@@ -5,7 +5,6 @@ See `tape` for the methods named `backward`.
 """
 
 from itertools import zip_longest
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -96,7 +95,7 @@ class GaussianNet(nn.Module):
         self.output = StackedLinear(lanes, sizes[-1], 2 * outputs, gain=0.3)
 
     def forward(self, x: Tensor, alive: Alive = None, tape: Tape | None = None) -> tuple[Tensor, Tensor]:
-        for layer, norm in self._layers():
+        for layer, norm in zip_longest(self.hidden, self.norms):
             x = layer.forward(x, tape)
             x = (norm.forward(x, alive, tape) if norm else x).relu()
             if tape:
@@ -109,10 +108,7 @@ class GaussianNet(nn.Module):
 
     def backward(self, of_mean: Tensor, of_scale: Tensor, tape: Tape) -> Tensor:
         gradient = self.output.backward(torch.cat([of_mean, of_scale * tape.take()], -1), tape)
-        for layer, norm in reversed(self._layers()):
+        for layer, norm in zip_longest(self.hidden[::-1], self.norms[::-1]):
             gradient = relu_gradient(gradient, tape.take(), 0)
             gradient = layer.backward(norm.backward(gradient, tape) if norm else gradient, tape)
         return gradient
-
-    def _layers(self) -> list[tuple[Any, Any]]:
-        return list(zip_longest(self.hidden, self.norms))

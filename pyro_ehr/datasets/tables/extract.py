@@ -75,6 +75,11 @@ class Extract:
         self._load(role, argument)
         return []
 
+    def is_long(self, feature: str, value: str) -> bool:
+        """A user who names either column has a long table."""
+        table = self.events.table
+        return (feature, value) != ("feature", "value") or bool(table.find(feature) and table.find(value))
+
     def times(self, role: str) -> Times:
         argument, names = self._times[role]
         columns = [self.claim(self.tables[role], name, argument) for name in names]

@@ -10,7 +10,7 @@ from pyro_ehr.datasets.tables.numbers import read_values, with_words
 from pyro_ehr.datasets.tables.reading import require_choice
 from pyro_ehr.datasets.tables.rows import Rows
 from pyro_ehr.datasets.tables.table import Column
-from pyro_ehr.datasets.tables.text import FLAGS, cell_text, clean
+from pyro_ehr.datasets.tables.text import FLAGS, cell_text, key
 
 
 def read_labels(
@@ -21,7 +21,7 @@ def read_labels(
     meanings = dict(FLAGS)
     for spelling, label in (label_values or {}).items():
         require_choice(f"label_values[{spelling!r}]", label, (0, 1, None))
-        meanings[clean(cell_text(spelling)).casefold()] = np.nan if label is None else float(label)
+        meanings[key(cell_text(spelling))] = np.nan if label is None else float(label)
     numbers = read_values(column)
     if label_values or numbers.text.any():
         numbers = with_words(column, numbers, meanings)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pyro_ehr.datasets.tables.table import Column, mask
-from pyro_ehr.datasets.tables.text import clean
+from pyro_ehr.datasets.tables.text import clean, key
 
 _PLAIN = r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?"
 _AMBIGUOUS = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
@@ -45,8 +45,8 @@ def check_values(column: Column, values: NDArray[np.float64], bound: NDArray[np.
 
 
 def with_words(column: Column, numbers: Numbers, meanings: Mapping[str, float]) -> Numbers:
-    """Give a number to each cell that is one of these lower-case words."""
-    meant = np.array([meanings.get(text.casefold(), np.inf) for text in column.texts])[column.codes]
+    """Give a number to each cell that is one of these words, which are spelled as by `key`."""
+    meant = np.array([meanings.get(key(text), np.inf) for text in column.texts])[column.codes]
     known = ~np.isinf(meant)
     return Numbers(np.where(known, meant, numbers.value), numbers.text & ~known, numbers.bound)
 

@@ -56,7 +56,7 @@ def patients(extract: Extract, name: str | None) -> NDArray[np.object_] | None:
 def long_layout(extract: Extract, feature: str, value: str, listed: Sequence[str]) -> Long | None:
     """None if the table is wide."""
     events = extract.events
-    if (feature, value) == ("feature", "value") and not (events.table.find(feature) and events.table.find(value)):
+    if not extract.is_long(feature, value):
         return None
     long = Long(extract.claim(events, feature, "feature"), extract.claim(events, value, "value"), listed)
     if units := unit_column(events.table):

@@ -7,11 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from pyro_ehr.datasets.tables.extract import Extract
 from pyro_ehr.datasets.tables.rows import Rows
-from pyro_ehr.datasets.tables.table import Column, Table
+from pyro_ehr.datasets.tables.table import Column, Table, text_array
 from pyro_ehr.datasets.tables.text import clean, key, match, words
 from pyro_ehr.errors import SettingError
 
@@ -23,13 +22,14 @@ _UNIT_HEADER = re.compile(r"((reference|ref|result|value|lab|measurement) ?)?(un
 def split_features(
     extract: Extract, feature: str, value: str, pairs: Mapping[str, str], by_unit: Sequence[str]
 ) -> None:
-    rows = extract.events
+    rows, is_long = extract.events, extract.is_long(feature, value)
     parts = {name: _part_names(name, spelled) for name, spelled in pairs.items()}
-    names, values = rows.table.find(feature), rows.table.find(value)
-    if parts:
-        rows = _long_pairs(rows, names, values, parts) if names and values else _wide_pairs(rows, parts)
+    if parts and is_long:
+        rows = _long_pairs(rows, rows.table.require(feature, "feature"), rows.table.require(value, "value"), parts)
+    elif parts:
+        rows = _wide_pairs(rows, parts)
     if by_unit:
-        if not (names and (units := unit_column(rows.table))):
+        if not (is_long and (units := unit_column(rows.table))):
             raise SettingError("by_unit= needs a long table with a column of units; call that 'unit' with rename=")
         rows = _by_unit(rows, rows.table.require(feature, "feature"), units, by_unit)
         extract.claim(rows, units.name, "by_unit")
@@ -59,7 +59,7 @@ def _wide_pairs(rows: Rows, parts: Mapping[str, list[str]]) -> Rows:
     paired = {rows.table.require(name, "pairs"): part_names for name, part_names in parts.items()}
     arrays = [(column.name, column.array) for column in rows.table.columns if column not in paired]
     for column, part_names in paired.items():
-        arrays += zip(part_names, (_texts(cells, column.codes) for cells in _halves(column)), strict=True)
+        arrays += zip(part_names, (text_array(cells, column.codes) for cells in _halves(column)), strict=True)
     return _rewritten(rows, arrays)
 
 
@@ -72,7 +72,7 @@ def _long_pairs(rows: Rows, names: Column, values: Column, parts: Mapping[str, l
     version = paired[source].astype(int) + (np.diff(source, prepend=-1) == 0)
     part_names = [[parts[name][side] if name else "" for name in listed] for side in (0, 1)]
     arrays = {
-        column.name: _texts([*column.texts, *first, *second], version * len(first) + column.codes[source])
+        column.name: text_array([*column.texts, *first, *second], version * len(first) + column.codes[source])
         for column, (first, second) in [(names, part_names), (values, _halves(values))]
     }
     opening = None if rows.opening is None else rows.opening[source]
@@ -89,7 +89,9 @@ def _by_unit(rows: Rows, names: Column, units: Column, by_unit: Sequence[str]) -
         else names.texts[name]
         for name, unit in zip(*np.divmod(combinations, count), strict=True)
     ]
-    return _rewritten(rows, [(c.name, _texts(spelled, codes) if c is names else c.array) for c in rows.table.columns])
+    return _rewritten(
+        rows, [(c.name, text_array(spelled, codes) if c is names else c.array) for c in rows.table.columns]
+    )
 
 
 def _listed(names: Column, wanted: Iterable[str], argument: str) -> list[str]:
@@ -107,10 +109,6 @@ def _halves(column: Column) -> list[list[str]]:
         for text in column.texts
     ]
     return [[pair[side] for pair in halves] for side in (0, 1)]
-
-
-def _texts(distinct: Sequence[str], codes: NDArray) -> pa.ChunkedArray:
-    return pa.chunked_array([pa.array([text or None for text in distinct], pa.large_string()).take(codes)])
 
 
 def _rewritten(rows: Rows, columns: Sequence[tuple[str, pa.ChunkedArray]]) -> Rows:

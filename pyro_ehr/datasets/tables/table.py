@@ -109,6 +109,11 @@ def no_such_column(source: str, name: str, argument: str, names: Sequence[str]) 
     return DataError(f"{source} has no column {name!r}; {advice}. It has {quoted(names)}")
 
 
+def text_array(distinct: Iterable[str], codes: NDArray) -> pa.ChunkedArray:
+    """A column from its distinct cells and each row's position among them."""
+    return pa.chunked_array([pa.array([text or None for text in distinct], pa.large_string()).take(codes)])
+
+
 def mask(values: pa.Array | pa.ChunkedArray, pattern: str) -> NDArray[np.bool_]:
     """Which texts match the whole of `pattern`."""
     return pc.match_substring_regex(values, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)

@@ -15,8 +15,8 @@ from pyro_ehr.datasets.tables.leaks import Screen
 from pyro_ehr.datasets.tables.numbers import read_values, with_words
 from pyro_ehr.datasets.tables.observation import Observation
 from pyro_ehr.datasets.tables.series import Cells, Entries, Long
-from pyro_ehr.datasets.tables.table import Column
-from pyro_ehr.datasets.tables.text import FLAGS
+from pyro_ehr.datasets.tables.table import Column, text_array
+from pyro_ehr.datasets.tables.text import FLAGS, MISSING
 from pyro_ehr.datasets.tables.timeline import read_times
 
 # A running treatment is marked this often, so that every step of at least this length sees it.
@@ -86,11 +86,12 @@ def _cells(extract: Extract, columns: TreatmentColumns, screen: Screen) -> dict[
     doses = Column(name, pa.chunked_array([np.ones(len(rows.stay))]), rows.table)
     if dose := next(filter(rows.table.find, (columns.value, "dose")), None):
         doses = extract.claim(rows, dose, "value")
+        empty = np.array([text.casefold() in MISSING for text in doses.texts], bool)
         if columns.stop is None:
-            extract.reading.note("treatments with an empty dose, taken as not given", doses.array.null_count)
+            extract.reading.note("treatments with an empty dose, taken as not given", empty[doses.codes].sum())
         else:
             # An episode such as ventilation has no dose.
-            doses = replace(doses, array=doses.array.fill_null(pa.scalar(1).cast(doses.array.type)))
+            doses = replace(doses, array=text_array(np.where(empty, "yes", doses.texts), doses.codes))
     long = Long(names, doses, ())
     return {name: long.cells(name) for name in long.screened(screen)}
 

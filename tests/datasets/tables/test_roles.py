@@ -150,7 +150,7 @@ def test_bins_made_by_pandas_are_categories(wide):
 
 
 def test_yes_and_no_in_other_words(read):
-    cohort = read("stay,time,PCR,HR,label\n1,1,Positive,80,ja\n2,1,negative,90,Nein\n", window=9)
+    cohort = read("stay,time,PCR,HR,label\n1,1,Positive,80,ja\n2,1,negative,90,Nein.\n", window=9)
     assert cohort.labels.tolist() == [1, 0]
     assert cohort.to_frame().query("feature == 'PCR'")["value"].tolist() == [1, 0]
 

@@ -45,6 +45,11 @@ def test_mixed_units_are_counted(read, header):
     assert read(UNITS.format(header)).notes[reason] == 1
 
 
+def test_a_misnamed_feature_column_is_not_blamed_on_pairs(read):
+    with pytest.raises(DataError, match="feature="):
+        read(LONG, feature="test", pairs={"BP": "SBP/DBP"})
+
+
 def test_each_unit_becomes_a_feature(read):
     cohort = read(UNITS.format("unit"), by_unit=["T", "Na"])
     assert values(cohort) == {"K": [4], "T": [36], "T [c]": [37, 38], "T [f]": [99]}

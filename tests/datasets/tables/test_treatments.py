@@ -94,6 +94,12 @@ def test_a_hospitals_table_of_orders(read, write):
     }
 
 
+@pytest.mark.parametrize(("dose", "marks"), [(" ", 2), ("NULL", 2), ("n/a", 2), ("0,0", 0), ("held", 0)])
+def test_an_episode_needs_no_dose(read, write, dose, marks):
+    orders = write(f"stay;time;stop;treatment;dose\n1;1;1,25;vent;{dose}\n", "orders.csv")
+    assert len(given(read(EVENTS, treatments=orders, treatment_stop="stop", missing="held"))) == marks
+
+
 def test_a_stop_does_not_lengthen_a_stay(read, write):
     orders = write("stay,time,stop,vent\n1,29.5,1e9,yes\n2,6,,yes\n2,1,2,no\n", "orders.csv")
     cohort = read(EVENTS, treatments=orders, treatment_stop="stop")

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pyro_ehr.data.events import Events, as_numbers
-from pyro_ehr.data.per_stay import stay_index
+from pyro_ehr.data.per_stay import level_names, stay_index
 from pyro_ehr.data.time import Duration, step_index, to_hours
 from pyro_ehr.errors import DataError, LimitError
 
@@ -42,7 +42,7 @@ def to_xarray(cohort: Cohort, step: Duration | None) -> xr.Dataset:
     for name, column in cohort.static.items():
         numeric = pd.api.types.is_numeric_dtype(column.dtype)
         # netCDF has no missing text.
-        cells = as_numbers(column, name) if numeric else column.astype(object).where(column.notna(), "").to_numpy(str)
+        cells = as_numbers(column, name) if numeric else level_names(column).to_numpy(str, na_value="")
         variables[_STATIC + name] = "stay", cells
     attrs = {"step": hours, "window": cohort.window, "population": cohort.population}
     return xr.Dataset(variables, coords, {name: value for name, value in attrs.items() if value})

@@ -12,6 +12,7 @@ import pandas as pd
 
 from pyro_ehr.data.events import Events
 from pyro_ehr.data.giveaways import giveaways
+from pyro_ehr.data.per_stay import level_names
 from pyro_ehr.data.time import TOLERANCE, step_index
 
 if TYPE_CHECKING:
@@ -73,7 +74,8 @@ class Description:
 def describe(cohort: Cohort) -> Description:
     values = pd.Series(cohort.measurements.value).groupby(cohort.measurements.series)
     ranges = values.agg(["min", "median", "max"]).reindex(range(len(cohort.features)))
-    features = _completeness(cohort, cohort.measurements, "feature")
+    step = cohort.step or 1.0
+    features = completeness_of(cohort, cohort.measurements, step).rename_axis("feature")
     static = pd.DataFrame(
         {"stays": cohort.static.notna().mean(), "values": {name: _spread(c) for name, c in cohort.static.items()}}
     )
@@ -81,7 +83,7 @@ def describe(cohort: Cohort) -> Description:
         _summary(cohort),
         giveaways(cohort),
         features.join(ranges.set_axis(features.index)),
-        _completeness(cohort, cohort.treatments, "treatment"),
+        completeness_of(cohort, cohort.treatments, step).rename_axis("treatment"),
         static.rename_axis("static"),
         cohort.notes,
     )
@@ -108,19 +110,21 @@ def _summary(cohort: Cohort) -> list[str]:
     return lines + [cohort.population] * bool(cohort.population)
 
 
-def _completeness(cohort: Cohort, events: Events, what: str) -> pd.DataFrame:
-    step, width = cohort.step or 1.0, len(events.names)
-    steps = step_index(cohort.lengths, step) + 1
+def completeness_of(cohort: Cohort, events: Events, step: float) -> pd.DataFrame:
+    """By name: the count of events, and the shares of the cohort's stays and steps that have one."""
+    width, steps = len(events.names), step_index(cohort.lengths, step) + 1
 
     def filled(slots: np.ndarray) -> np.ndarray:
-        return np.bincount(pd.unique(slots.astype(np.int64) * width + events.series) % max(width, 1), minlength=width)
+        # Sorting is several times faster than the hashing in `unique`.
+        cells = np.sort(slots.astype(np.int64) * width + events.series)
+        return np.bincount(cells[np.diff(cells, prepend=-1) > 0] % max(width, 1), minlength=width)
 
     columns = {
         "count": np.bincount(events.series, minlength=width),
         "stays": filled(events.stay) / len(cohort),
         "steps": filled((np.cumsum(steps) - steps)[events.stay] + step_index(events.time, step)) / steps.sum(),
     }
-    return pd.DataFrame(columns, pd.Index(events.names, name=what))
+    return pd.DataFrame(columns, pd.Index(events.names))
 
 
 def _spread(column: pd.Series) -> str:
@@ -129,7 +133,7 @@ def _spread(column: pd.Series) -> str:
     if pd.api.types.is_numeric_dtype(column.dtype):
         low, median, high = column.dropna().astype(float).quantile([0, 0.5, 1])
         return f"{_number(low)} to {_number(high)}, median {_number(median)}"
-    shares = column.value_counts(normalize=True)
+    shares = level_names(column).value_counts(normalize=True)
     shown = [f"{level} {share:.0%}" for level, share in shares.head(_LEVELS_SHOWN).items()]
     return ", ".join(shown + [f"{len(shares) - len(shown)} more"] * (len(shares) > len(shown)))
 

@@ -75,16 +75,19 @@ class Events:
 
     def take(self, rows: NDArray) -> "Events":
         """The events at these positions, or under this mask."""
-        if rows.dtype == bool and rows.all():
-            return self
+        if rows.dtype == bool:
+            return self if rows.all() else self.take(np.flatnonzero(rows))
         return Events(self.names, self.stay[rows], self.time[rows], self.series[rows], self.value[rows])
 
     def of_stays(self, positions: NDArray[np.intp]) -> "Events":
         """The events of these stays, which are renumbered 0, 1, ... in the order given."""
-        first = np.searchsorted(self.stay, positions)
-        counts = np.searchsorted(self.stay, positions, side="right") - first
+        # In the column's own type, or NumPy would convert the whole column for each search.
+        wanted = positions.astype(self.stay.dtype)
+        first = np.searchsorted(self.stay, wanted)
+        counts = np.searchsorted(self.stay, wanted, side="right") - first
+        rows = np.repeat(first, counts) + ranks_within(counts)
         stay = np.repeat(np.arange(len(positions), dtype=np.int32), counts)
-        return replace(self.take(first[stay] + ranks_within(counts)), stay=stay)
+        return Events(self.names, stay, self.time[rows], self.series[rows], self.value[rows])
 
     def renamed_to(self, names: Sequence[str]) -> "Events":
         """Number the series as in `names`, and leave out those that it lacks."""
@@ -93,10 +96,16 @@ class Events:
         series = pd.Index(names).get_indexer(list(self.names)).astype(np.int32)[self.series]
         return replace(self, names=tuple(names), series=series).take(series >= 0)
 
+    def opens_sampling_time(self) -> NDArray[np.bool_]:
+        """Whether each event is the first at its stay and time."""
+        return (np.diff(self.stay, prepend=-1) != 0) | (np.diff(self.time, prepend=-1) != 0)
+
     def to_frame(self, column: str, stays: pd.Index) -> pd.DataFrame:
         """Columns stay, time, `column` and value, in an order that does not depend on the input's."""
         alphabetical = np.argsort(np.argsort(self.names))[self.series]
-        events = self.take(np.lexsort((self.value, alphabetical, self.time, self.stay)))
+        place = self.opens_sampling_time().cumsum() * len(self.names) + alphabetical
+        # By place and then value. Unlike `lexsort`, this gains from the events being nearly in order.
+        events = self.take(np.argsort(place + 1j * self.value, kind="stable"))
         names = np.array(self.names, dtype=object)[events.series]
         return pd.DataFrame({"stay": stays[events.stay], "time": events.time, column: names, "value": events.value})
 

@@ -77,3 +77,17 @@ def checked_static(static: Any, stays: pd.Index) -> pd.DataFrame:
         if np.isinf(as_numbers(column, str(name))).any():
             raise DataError(f"the static covariate {name!r} is infinite; use NaN for a missing value")
     return table
+
+
+def level_names(column: pd.Series) -> pd.Series:
+    """A categorical covariate as text, with NaN for unknown.
+
+    True, 1 and 1.0 are all "1": one missing value makes pandas hold the same codes as another type.
+    """
+    codes, levels = pd.factorize(column.astype(object))
+    names = [f"{level:.0f}" if _is_whole(level) else str(level) for level in levels]
+    return pd.Series(np.array([*names, np.nan], object)[codes], column.index)
+
+
+def _is_whole(level: object) -> bool:
+    return isinstance(level, bool | np.bool_ | float | np.floating) and float(level).is_integer()

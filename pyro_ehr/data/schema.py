@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from pyro_ehr.data.cohort import Cohort
 from pyro_ehr.data.events import Events, as_numbers
+from pyro_ehr.data.per_stay import level_names
 from pyro_ehr.data.scaling import Scale, Scaling
 from pyro_ehr.data.time import Duration, step_index, to_hours
 from pyro_ehr.errors import DataError, LimitError
@@ -115,7 +116,7 @@ class Schema:
         scaled = Scaling(tuple(self.numeric.values())).to_model(numbers)
         columns = [np.nan_to_num(scaled), np.isnan(scaled)]
         for name, levels in self.categorical.items():
-            columns.append(_level_names(table[name]).to_numpy()[:, None] == np.array(levels, dtype=object))
+            columns.append(level_names(table[name]).to_numpy()[:, None] == np.array(levels, dtype=object))
         return np.concatenate(columns, axis=1, dtype=np.float32)
 
     def check(self, cohort: Cohort) -> None:
@@ -162,12 +163,8 @@ def _check_units(name: str, values: NDArray, scale: Scale) -> None:
         )
 
 
-def _level_names(column: pd.Series) -> pd.Series:
-    return column.astype(object).map(str, na_action="ignore")
-
-
 def _common_levels(column: pd.Series, patients: pd.Series) -> list[str]:
-    counts = patients.groupby(_level_names(column)).nunique()
+    counts = patients.groupby(level_names(column)).nunique()
     return sorted(counts.index[counts >= MIN_PATIENTS_PER_LEVEL])
 
 
@@ -175,8 +172,7 @@ def default_step(cohort: Cohort) -> float:
     """The cohort's own, or about half the usual gap between sampling times while a usual stay gets 6 to 48 steps."""
     if cohort.step:
         return cohort.step
-    events = cohort.measurements
-    sampling_times = 1 + np.count_nonzero(np.diff(events.time) + 1j * np.diff(events.stay))
+    sampling_times = max(1, np.count_nonzero(cohort.measurements.opens_sampling_time()))
     length = cohort.lengths.quantile(0.75)
     wanted = np.clip(cohort.lengths.sum() / sampling_times / 2, length / 48, length / 6)
     return min(STEP_CHOICES, key=lambda choice: abs(np.log(choice / (wanted or 1.0))))

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from pyro_ehr import Cohort, datasets
@@ -27,6 +28,11 @@ def test_completeness_and_ranges():
         "rows with no time 1,234",
     }
     assert expected <= set(lines)
+
+
+def test_only_the_levels_that_some_stay_has_are_listed():
+    cohort = Cohort.from_arrays(np.ones((2, 1, 1)), static={"unit": pd.Categorical(["burns", "medical"])})
+    assert cohort.select([1]).describe().static.loc["unit", "values"] == "medical 100%"
 
 
 def test_a_feature_whose_presence_tells_is_flagged():

@@ -47,6 +47,23 @@ def test_static_covariates_are_matched_by_name_and_may_be_unknown(schema):
     assert schema.encode_static(pd.DataFrame(index=[0])).tolist() == [[0, 1, 0, 0]]
 
 
+@pytest.mark.parametrize(
+    ("trained", "later"),
+    [
+        (pd.Categorical([0, 1]), pd.Categorical([0.0, 1.0, np.nan])),
+        (pd.Categorical([0.0, 1.0]), pd.array([0, 1, None], "Int64")),
+        (np.array([False, True]), [0, 1, np.nan]),
+        (np.array([False, True]), pd.array([False, True, None], "boolean")),
+        (pd.array(["f", "m"], "string"), pd.array(["f", "m", None], "string")),
+    ],
+)
+def test_a_level_is_known_however_pandas_holds_it(trained, later):
+    schema = Schema.learn(cohort_of(static={"code": trained.repeat(15)}))
+    cohort = cohort_of(VALUES[:3], static={"code": later})
+    for static in (cohort.static, Cohort.from_xarray(cohort.to_xarray()).static):
+        assert schema.encode_static(static).tolist() == [[1, 0], [0, 1], [0, 0]]
+
+
 @pytest.mark.parametrize(("every", "hours", "step"), [(2, 48, 1), (0.1, 48, 1), (48, 480, 24), (24, 24, 4)])
 def test_the_default_step_suits_the_density_and_the_length(every, hours, step):
     table = pd.DataFrame({"stay": 0, "time": np.linspace(every, hours, round(hours / every)), "feature": "HR"})

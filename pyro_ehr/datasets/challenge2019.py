@@ -20,6 +20,7 @@ FEATURES = (
     "Platelets",
 )
 COLUMNS = (*FEATURES, "Age", "Gender", "Unit1", "Unit2", "HospAdmTime", "ICULOS", "SepsisLabel")
+RECORDS_AT_ONCE = 500
 
 
 def physionet2019(
@@ -35,7 +36,7 @@ def physionet2019(
         raise SettingError("a horizon counts from the end of a window, so it does not go with window='all'")
     records = read_records(Path(folder), names, r"p\d+\.psv")
     stays = pd.Index([file.removesuffix(".psv") for file in records], name="stay")
-    rows = parse_records(records, dict.fromkeys(COLUMNS, pa.float64()), "|")
+    rows, measured = _parse(records)
     record, hour = rows["record"].to_numpy(), rows["ICULOS"].to_numpy()
     for wrong, problem in [
         (np.setdiff1d(np.arange(len(stays)), record), "has no rows"),
@@ -45,12 +46,10 @@ def physionet2019(
         if len(wrong):
             raise DataError(f"{stays[wrong[0]]}.psv {problem}")
 
-    values = rows[list(FEATURES)].to_numpy()
-    row, feature = np.nonzero(~np.isnan(values))
     onset = rows["ICULOS"].where(rows["SepsisLabel"] == 1).groupby(record).min().to_numpy()
     cohort = Cohort.from_events(
         stays,
-        Events.checked(FEATURES, stays, record[row], hour[row], feature, values[row, feature]),
+        Events.checked(FEATURES, stays, *measured),
         lengths=rows["ICULOS"].groupby(record).max().to_numpy(),
         labels=~np.isnan(onset),
         static=_static(rows.drop_duplicates("record").set_axis(stays)),
@@ -62,6 +61,22 @@ def physionet2019(
     late = rows["ICULOS"].groupby(record).min().to_numpy() > to_hours(window, "window")
     cohort = cohort.select(stays[~late]).noting({"stays whose record begins after the window": late.sum()})
     return cohort.landmark(onset[~late], window, horizon, name="a first SepsisLabel")
+
+
+def _parse(records: dict[str, bytes]) -> tuple[pd.DataFrame, list[np.ndarray]]:
+    """The rows without their features, and each measurement's record, hour, feature and value.
+
+    Most cells are empty, so the features are parsed a block at a time: as one table they would take over a gigabyte.
+    """
+    files, others, measured = list(records.items()), [], []
+    for start in range(0, len(files), RECORDS_AT_ONCE):
+        rows = parse_records(dict(files[start : start + RECORDS_AT_ONCE]), dict.fromkeys(COLUMNS, pa.float64()), "|")
+        rows["record"] += start
+        values = rows[list(FEATURES)].to_numpy()
+        row, feature = np.nonzero(~np.isnan(values))
+        measured.append((rows["record"].to_numpy()[row], rows["ICULOS"].to_numpy()[row], feature, values[row, feature]))
+        others.append(rows.drop(columns=list(FEATURES)))
+    return pd.concat(others, ignore_index=True), [np.concatenate(column) for column in zip(*measured, strict=True)]
 
 
 def _static(first: pd.DataFrame) -> pd.DataFrame:

@@ -11,8 +11,6 @@ from urllib.parse import urlencode
 from urllib.request import urlopen
 from xml.etree import ElementTree
 
-from tqdm.auto import tqdm
-
 from pyro_ehr.datasets.records import set_letters
 from pyro_ehr.errors import DataError
 from pyro_ehr.files import PathLike, atomic_path
@@ -96,6 +94,9 @@ def _listed_records(bucket: str, prefix: str) -> dict[str, str]:
 
 
 def _fetch_all(base: str, checksums: Mapping[str, str], algorithm: str, folder: Path, progress: bool) -> None:
+    # Imported late: in a notebook without widgets the import itself prints a warning.
+    from tqdm.auto import tqdm
+
     def fetch(name: str) -> None:
         path = folder / name
         cached = path.is_file()

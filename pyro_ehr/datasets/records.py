@@ -5,8 +5,9 @@ import re
 import tarfile
 import zipfile
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -45,21 +46,19 @@ def read_records(folder: Path, names: Sequence[str], pattern: str) -> dict[str, 
 
 def parse_records(records: Mapping[str, bytes], columns: Mapping[str, pa.DataType], delimiter: str) -> pd.DataFrame:
     """Every file's rows in one table, with the file's position in the column `record`."""
-    header = delimiter.join(columns)
+    header = delimiter.join(columns).encode()
     bodies, counts = [], []
     for file, content in records.items():
-        try:
-            lines = list(filter(None, content.decode("utf-8-sig").splitlines()))
-        except UnicodeDecodeError as error:
-            raise DataError(f"{file} is not UTF-8 text: {error}") from error
-        if lines[:1] != [header]:
-            raise DataError(f"{file} must begin with the line {header!r}, not {''.join(lines[:1])[:80]!r}")
-        bodies.append("\n".join([*lines[1:], ""]).encode())
-        counts.append(len(lines) - 1)
+        first, *lines = list(filter(None, content.removeprefix(BOM_UTF8).splitlines())) or [b""]
+        if first != header:
+            found = first[:80].decode(errors="replace")
+            raise DataError(f"{file} must begin with the line {header.decode()!r} in UTF-8, not {found!r}")
+        bodies.append(b"\n".join(lines))
+        counts.append(len(lines))
 
-    def parse(body: bytes) -> pa.Table:
+    def parse(*parts: bytes) -> pa.Table:
         return csv.read_csv(
-            pa.BufferReader(header.encode() + b"\n" + body),
+            pa.BufferReader(b"\n".join([header, *parts, b""])),
             csv.ReadOptions(use_threads=False),
             csv.ParseOptions(delimiter=delimiter, quote_char=False),
             csv.ConvertOptions(column_types=columns, null_values=["", "NaN"]),
@@ -67,7 +66,7 @@ def parse_records(records: Mapping[str, bytes], columns: Mapping[str, pa.DataTyp
 
     # One call for all files is many times faster than one for each, which is kept for naming the broken file.
     try:
-        table = parse(b"".join(bodies))
+        table = parse(*bodies)
     except pa.ArrowInvalid:
         for file, body in zip(records, bodies, strict=True):
             try:
@@ -94,12 +93,12 @@ def _members(source: Path, pattern: re.Pattern[str]) -> Iterator[tuple[str, byte
     elif source.suffix == ".zip":
         with zipfile.ZipFile(source) as zipped:
             for member in zipped.namelist():
-                if pattern.fullmatch(name := PurePosixPath(member).name):
+                if pattern.fullmatch(name := member.rpartition("/")[2]):
                     yield name, zipped.read(member)
     else:
         with tarfile.open(source) as tar:
             for entry in tar:
-                if pattern.fullmatch(name := PurePosixPath(entry.name).name) and (file := tar.extractfile(entry)):
+                if pattern.fullmatch(name := entry.name.rpartition("/")[2]) and (file := tar.extractfile(entry)):
                     yield name, file.read()
             # tarfile stops short of the compressed stream's checksum, and takes a damaged header for the end.
             if tar.fileobj is not None:

@@ -4,9 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import xarray as xr
-from scipy.signal import lfilter
-from scipy.special import expit
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import Events
@@ -43,11 +40,15 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
     `cohort.truth` holds `value` (stay, time, feature; hourly means without measurement noise), `risk` (stay),
     `correlation` (feature, other_feature) and the attribute `length_scale`.
     """
-    if stays < 1 or hours < 1 or hours != int(hours):
-        raise SettingError(f"stays and hours must be whole numbers from 1, not {stays} and {hours}")
+    # Imported late, so that the readers do not pay for them.
+    import xarray as xr
+    from scipy.special import expit
+
+    if not all(isinstance(size, int | np.integer) and size >= 1 for size in (stays, hours)):
+        raise SettingError(f"stays and hours must be integers from 1, not {stays!r} and {hours!r}")
     rng = np.random.default_rng(seed)
     ids = pd.Index(np.arange(stays), name="stay")
-    ticks = int(hours) * TICKS_PER_HOUR
+    ticks = hours * TICKS_PER_HOUR
     lengths = np.minimum(rng.integers((hours + 1) // 2, hours * 3 // 2 + 1, stays), hours)
     under_observation = np.arange(ticks) < lengths[:, None] * TICKS_PER_HOUR
 
@@ -74,11 +75,14 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
     final_severity = severity[np.arange(stays), lengths * TICKS_PER_HOUR - 1]
     risk = expit(-2.3 + 1.2 * mean_severity + 0.9 * final_severity + 0.03 * (age - 64) + 0.5 * (unit == "emergency"))
 
-    values = np.where(under_observation[..., None], _in_units(latent, np.arange(len(FEATURES))), np.nan)
+    # A feature at a time, since all their ticks in double precision would be the largest array here.
+    by_hour, shares = latent.reshape(stays, hours, TICKS_PER_HOUR, -1), np.full(TICKS_PER_HOUR, 1 / TICKS_PER_HOUR)
+    hourly = np.stack([_in_units(by_hour[..., one], one) @ shares for one in range(len(FEATURES))], axis=-1)
+    hourly[np.arange(hours) >= lengths[:, None]] = np.nan
     correlation = np.outer(loading, loading) + np.diag(1 - loading**2)
     truth = xr.Dataset(
         {
-            "value": (("stay", "time", "feature"), values.reshape(stays, int(hours), TICKS_PER_HOUR, -1).mean(2)),
+            "value": (("stay", "time", "feature"), hourly),
             "risk": ("stay", risk),
             "correlation": (("feature", "other_feature"), correlation),
         },
@@ -103,11 +107,13 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
 def _ornstein_uhlenbeck(rng: np.random.Generator, shape: tuple[int, int, int]) -> np.ndarray:
     """Stationary paths of unit variance along axis 1."""
     decay = np.exp(-1 / (LENGTH_SCALE * TICKS_PER_HOUR))
-    shocks = rng.standard_normal(shape, np.float32)
-    shocks[:, 1:] *= np.sqrt(1 - decay**2)
-    return lfilter(np.ones(1, np.float32), np.array([1, -decay], np.float32), shocks, axis=1)
+    paths = rng.standard_normal(shape, np.float32)
+    paths[:, 1:] *= np.sqrt(1 - decay**2)
+    for tick in range(1, shape[1]):
+        paths[:, tick] += np.float32(decay) * paths[:, tick - 1]
+    return paths
 
 
-def _in_units(latent: np.ndarray, feature: np.ndarray) -> np.ndarray:
+def _in_units(latent: np.ndarray, feature: np.ndarray | int) -> np.ndarray:
     centre, spread, skewed = (FEATURES[column].to_numpy()[feature] for column in ("centre", "spread", "skewed"))
     return np.where(skewed, centre * np.exp(spread * skewed * latent), centre + spread * latent)

@@ -119,6 +119,14 @@ def test_a_broken_record_is_named(folder, content, message):
         physionet2012(folder, "c")
 
 
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+@pytest.mark.parametrize("row", ["00:10,µ,1", "00:10,HR,1µ"])
+def test_a_record_in_another_encoding_is_named(folder, row, encoding):
+    (folder / "set-c" / "2.txt").write_text(HEADER + RECORDS["2.txt"] + row, encoding)
+    with pytest.raises(DataError, match=r"2\.txt"):
+        physionet2012(folder, "c")
+
+
 @pytest.mark.parametrize(
     "setting", [{"sets": "d"}, {"sets": "cc"}, {"task": "sepsis"}, {"features": ["SOFA"]}, {"window": "soon"}]
 )

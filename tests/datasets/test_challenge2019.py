@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from pyro_ehr.datasets import physionet2019
+from pyro_ehr.datasets import challenge2019, physionet2019
 from pyro_ehr.datasets.challenge2019 import COLUMNS
 from pyro_ehr.errors import DataError, SettingError
 
@@ -80,6 +80,13 @@ def test_a_broken_record_is_named(folder, edit, message):
     path.write_text(edit(path.read_text()))
     with pytest.raises(DataError, match=rf"p000002\.psv.*{message}"):
         physionet2019(folder)
+
+
+def test_blocks_of_records_join_up(folder, monkeypatch):
+    whole = physionet2019(folder, window="all")
+    monkeypatch.setattr(challenge2019, "RECORDS_AT_ONCE", 4)
+    joined = physionet2019(folder, window="all")
+    assert joined.to_frame().equals(whole.to_frame()) and joined.labels.equals(whole.labels)
 
 
 def test_real_counts(data_folder):

@@ -75,7 +75,9 @@ def test_sicker_patients_are_measured_and_treated_more(cohort):
         assert rate.corr(risk, method="spearman") > 0.4
 
 
-@pytest.mark.parametrize("setting", [{"stays": 0}, {"hours": 0}, {"hours": 2.5}])
+@pytest.mark.parametrize(
+    "setting", [{"stays": 0}, {"hours": 0}, {"hours": 2.5}, {"hours": 48.0}, {"stays": 2.5}, {"hours": "48h"}]
+)
 def test_impossible_sizes_are_refused(setting):
     with pytest.raises(SettingError):
         simulate(**setting)

@@ -1,15 +1,21 @@
 """Predictions in the form that `meds-evaluation` scores."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xarray as xr
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.datasets.meds.stays import subjects_and_times
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.files import PathLike, atomic_path
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def write_meds_predictions(predictions: xr.Dataset, cohort: Cohort, path: PathLike, *, threshold: float = 0.5) -> None:

@@ -10,6 +10,7 @@ import pandas as pd
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import Events
 from pyro_ehr.data.time import Duration, to_hours
+from pyro_ehr.datasets.exclusions import passing
 from pyro_ehr.datasets.meds.files import event_blocks, event_files, read_labels, read_splits
 from pyro_ehr.datasets.meds.stays import BIRTH, DEATH, admissions, before_predictions, has_code
 from pyro_ehr.datasets.windows import HOURS_PER_YEAR, MICROSECONDS_PER_HOUR, Windows, microseconds
@@ -60,9 +61,7 @@ def read_meds(
         rules = {"labels of subjects who have no events": ~stays["subject_id"].isin(subjects)}
     if split is not None and splits is not None:
         rules = {f"stays outside the split {split}": stays["subject_id"].map(splits) != split} | rules
-    for reason, broken in rules.items():
-        notes[reason] = broken[stays.index].sum()
-        stays = stays[~broken[stays.index]]
+    stays = stays[passing(rules, notes)]
     if stays.empty:
         raise DataError(f"no stay is left in {root}; left out: {dict(+notes)}")
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pyro_ehr.datasets.exclusions import passing
 from pyro_ehr.datasets.mimic.database import TIME, Database
 from pyro_ehr.datasets.mimic.items import FEATURE_ROLES
 from pyro_ehr.datasets.mimic.layouts import Source
@@ -58,10 +59,7 @@ def _cleaned(rows: pd.DataFrame, source: Source, items: pd.DataFrame, notes: Cou
         "values out of range": is_feature & ((value < low) | (value > high)),
         "rows that show nothing given": ~is_feature & ~_shows_given(rows),
     }
-    kept = np.ones(len(rows), bool)
-    for reason, broken in rules.items():
-        notes[f"{source.file}: {reason}"] += (kept & np.asarray(broken)).sum()
-        kept &= ~np.asarray(broken)
+    kept = passing(rules, notes, prefix=f"{source.file}: ")
     times = {"time": time, "end": np.fmax(end, time), "stored": np.fmax(stored, time)}
     return rows[["subject_id", "item"]].assign(value=value, **times)[kept]
 

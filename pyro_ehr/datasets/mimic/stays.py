@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from pyro_ehr.datasets.exclusions import passing
 from pyro_ehr.datasets.mimic.database import TIME, Database
 from pyro_ehr.datasets.mimic.layouts import Layout
 from pyro_ehr.datasets.windows import HOURS_PER_YEAR, MICROSECONDS_PER_HOUR, microseconds
@@ -44,10 +45,7 @@ def read_stays(database: Database, layout: Layout, start: str, window: float, no
         # They are in MIMIC only because of what happened after the window, which their empty charts would show.
         rules["admissions that reached the ICU after the window"] = hours("intime") > window
 
-    kept = np.ones(len(stays), bool)
-    for reason, broken in rules.items():
-        notes[reason] += (kept & np.asarray(broken)).sum()
-        kept &= ~np.asarray(broken)
+    kept = passing(rules, notes)
     if not kept.any():
         raise DataError(f"{database.folder} holds no usable adult ICU stay; left out: {dict(+notes)}")
     result = stays[["subject_id"]].assign(

@@ -6,7 +6,6 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import logsumexp
 
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.evaluation.cases import require_fraction
@@ -18,7 +17,8 @@ INTERVALS = (0.5, 0.9)
 CRPS_QUANTILES = np.arange(1, 20) / 20
 # A draw in float32 that stands for the recorded value differs from it by a rounding error.
 TIE_TOLERANCE = 1e-6
-CELLS_AT_ONCE = 20_000
+# Few enough for their draws to stay in the processor's cache.
+CELLS_AT_ONCE = 2000
 
 
 def cell_scores(
@@ -67,9 +67,9 @@ def cell_scores(
     for start in range(0, len(cells), CELLS_AT_ONCE):
         rows = slice(start, start + CELLS_AT_ONCE)
         block = _against_draws(draws[rows], truth[rows], slack[rows], intervals)
-        block["log_score"] = np.nan if densities is None else logsumexp(densities[rows], 1) - np.log(densities.shape[1])
-        blocks.append(block)
-    cells = cells.join(pd.concat(blocks, ignore_index=True))
+        log_score = np.full(len(truth[rows]), np.nan) if densities is None else _log_mean_exp(densities[rows])
+        blocks.append(block | {"log_score": log_score})
+    cells = cells.assign(**{name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]})
     return cells.assign(pit=np.random.default_rng(seed).uniform(cells["pit_low"], cells["pit_high"]))
 
 
@@ -94,13 +94,16 @@ def scale_of(cells: pd.DataFrame) -> pd.Series:
     return cells["feature_sd"].astype(float).where(cells["feature_sd"] > 0, 1.0)
 
 
-def share_inside(cells: pd.DataFrame, interval: float) -> pd.Series:
+def share_inside(cells: pd.DataFrame | Mapping[str, np.ndarray], interval: float) -> np.ndarray:
     """The chance that each cell's `pit` falls in the central interval: coverage with ties shared out."""
-    low, high = (cells[end].clip((1 - interval) / 2, (1 + interval) / 2) for end in ("pit_low", "pit_high"))
-    return (high - low) / (cells["pit_high"] - cells["pit_low"])
+    low, high = np.asarray(cells["pit_low"]), np.asarray(cells["pit_high"])
+    ends = (1 - interval) / 2, (1 + interval) / 2
+    return (high.clip(*ends) - low.clip(*ends)) / (high - low)
 
 
-def _against_draws(draws: np.ndarray, truth: np.ndarray, slack: np.ndarray, intervals: Sequence[float]) -> pd.DataFrame:
+def _against_draws(
+    draws: np.ndarray, truth: np.ndarray, slack: np.ndarray, intervals: Sequence[float]
+) -> dict[str, np.ndarray]:
     """Score truth [cell] against draws [cell, draw]. A draw within `slack` [cell] of the truth ties with it."""
     ordered, count = np.sort(draws.astype(float, order="C")), draws.shape[1]
 
@@ -116,21 +119,26 @@ def _against_draws(draws: np.ndarray, truth: np.ndarray, slack: np.ndarray, inte
         return at(np.array([1 - interval, 1 + interval]) / 2 * (count + 1) - 1).T
 
     miss = truth[:, None] - at(CRPS_QUANTILES * (count - 1))
-    table = pd.DataFrame(
-        {
-            "error": at(np.array([(count - 1) / 2]))[:, 0] - truth,
-            "uncertainty": np.ptp(central(0.6827), axis=0) / 2,
-            "crps": 2 * (miss * (CRPS_QUANTILES - (miss < 0))).mean(1),
-            "pit_low": (ordered < (truth - slack)[:, None]).sum(1) / (count + 1),
-            "pit_high": ((ordered <= (truth + slack)[:, None]).sum(1) + 1) / (count + 1),
-        }
-    )
+    table = {
+        "error": at(np.array([(count - 1) / 2]))[:, 0] - truth,
+        "uncertainty": np.ptp(central(0.6827), axis=0) / 2,
+        "crps": 2 * (miss * (CRPS_QUANTILES - (miss < 0))).mean(1),
+        "pit_low": (ordered < (truth - slack)[:, None]).sum(1) / (count + 1),
+        "pit_high": ((ordered <= (truth + slack)[:, None]).sum(1) + 1) / (count + 1),
+    }
     for interval in intervals:
         (low, high), percent = central(interval), f"{100 * interval:g}"
         table[f"coverage_{percent}"] = (low <= truth + slack) & (truth - slack <= high)
         table[f"adjusted_coverage_{percent}"] = share_inside(table, interval)
         table[f"width_{percent}"] = high - low
     return table
+
+
+def _log_mean_exp(logs: np.ndarray) -> np.ndarray:
+    """Along the last axis. SciPy's `logsumexp` takes several times as long."""
+    peak = np.nan_to_num(logs.max(-1))
+    with np.errstate(divide="ignore"):
+        return np.log(np.exp(logs - peak[:, None]).mean(-1), dtype=float) + peak
 
 
 def _draws(checks: xr.DataTree, group: str) -> np.ndarray | None:

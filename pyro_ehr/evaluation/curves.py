@@ -3,14 +3,14 @@
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.stats import norm
+from scipy.special import ndtri
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.errors import SettingError
 from pyro_ehr.evaluation.bootstrap import bootstrap
 from pyro_ehr.evaluation.cases import Risk, labelled_cases, require_fraction
 from pyro_ehr.evaluation.risk import CONFIDENCE, RESAMPLES
-from pyro_ehr.evaluation.weighted import CALIBRATION_BINS, benefit, bin_members
+from pyro_ehr.evaluation.weighted import CALIBRATION_BINS, benefit, bin_numbers
 
 
 def reliability(
@@ -25,7 +25,7 @@ def reliability(
     if not isinstance(bins, int | np.integer) or bins < 1:
         raise SettingError(f"bins must be a whole number from 1, not {bins!r}")
     cases = labelled_cases(risk, cohort)
-    table = cases.groupby(bin_members(cases["risk"].to_numpy(), bins).argmax(1)).agg(
+    table = cases.groupby(bin_numbers(cases["risk"].to_numpy(), bins)).agg(
         risk=("risk", "mean"),
         event_rate=("label", "mean"),
         stays=("label", "size"),
@@ -33,7 +33,7 @@ def reliability(
         patients=("patient", "nunique"),
     )
     rate, patients = table["event_rate"], table.pop("patients")
-    pull = norm.ppf((1 + confidence) / 2) ** 2 / patients
+    pull = ndtri((1 + confidence) / 2) ** 2 / patients
     centre, half = (rate + pull / 2) / (1 + pull), np.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
     table.insert(2, "low", (centre - half).clip(0, rate))
     table.insert(3, "high", (centre + half).clip(rate, 1))

@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.stats import ks_1samp, pearsonr, spearmanr, uniform
 
 from pyro_ehr.errors import SettingError
 from pyro_ehr.evaluation.cases import require_fraction
@@ -70,10 +69,7 @@ def error_uncertainty_correlation(checks: Checks, per: Literal["stay", "cell"] =
     if per == "stay":
         pairs = pairs.groupby(cells["stay"], sort=False).mean()
     defined = len(pairs) > 2 and (pairs.std() > 1e-9 * pairs.mean()).all()
-    correlations = {
-        name: test(pairs["error"], pairs["uncertainty"]).statistic if defined else np.nan
-        for name, test in [("pearson", pearsonr), ("spearman", spearmanr)]
-    }
+    correlations = {method: pairs.corr(method).iloc[0, 1] if defined else np.nan for method in ("pearson", "spearman")}
     return pd.Series(correlations | {"count": len(pairs)}, name=per)
 
 
@@ -93,11 +89,17 @@ def _summary(cells: pd.DataFrame, standardise: bool) -> dict[str, float]:
         "crps": (cells["crps"] / unit).mean(),
         "normalised_crps": (cells["crps"] / scale).sum() / targets if targets > 0 else np.nan,
         "log_score": (cells["log_score"] + np.log(unit)).mean(skipna=False),
-        "pit_distance": ks_1samp(cells["pit"], uniform.cdf, method="asymp").statistic,
+        "pit_distance": _distance_from_uniform(cells["pit"]),
     }
     for name in cells.filter(regex="coverage_|width_").columns:
         scores[name] = (cells[name] / unit if name.startswith("width_") else cells[name]).mean()
     return scores
+
+
+def _distance_from_uniform(pit: pd.Series) -> float:
+    """Kolmogorov and Smirnov's: the widest gap between the empirical distribution function and the diagonal."""
+    step_middles = (np.arange(len(pit)) + 0.5) / len(pit)
+    return np.abs(np.sort(pit) - step_middles).max() + 0.5 / len(pit)
 
 
 def _gaps(hours: pd.Series) -> pd.Series:

@@ -44,7 +44,7 @@ class WeightedScores:
                 benefit(risk, label, np.array([threshold])),
             ]
         )
-        self._residual_by_bin = bin_members(risk, CALIBRATION_BINS) * (label - risk)[:, None]
+        self._residual_by_bin = np.eye(CALIBRATION_BINS)[bin_numbers(risk, CALIBRATION_BINS)] * (label - risk)[:, None]
         # Standardised, so that one step limit and one tolerance suit every model.
         self._spread = log_odds.std() if np.ptp(log_odds) > 0 else np.inf
         design = np.column_stack([np.ones(len(risk)), (log_odds - log_odds.mean()) / self._spread])
@@ -76,10 +76,11 @@ def benefit(risk: np.ndarray, label: np.ndarray, thresholds: np.ndarray) -> np.n
     return (risk[:, None] >= thresholds) * np.where(label[:, None] == 1, 1, -thresholds / (1 - thresholds))
 
 
-def bin_members(values: np.ndarray, bins: int) -> np.ndarray:
-    """0/1 [item, bin] for at most `bins` bins of about equal count, in rising order. Equal values share a bin."""
+def bin_numbers(values: np.ndarray, bins: int) -> np.ndarray:
+    """Each value's bin, from 0, among at most `bins` rising bins of about equal count. Equal values share a bin."""
     index = np.searchsorted(np.quantile(values, np.arange(1, bins) / bins), values)
-    return (index[:, None] == np.unique(index)).astype(float)
+    # Ties leave some bins empty, and those get no number.
+    return (np.cumsum(np.bincount(index) > 0) - 1)[index]
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray, undefined: float = np.nan) -> np.ndarray:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from scipy.stats import norm
+from scipy.special import logsumexp
+from scipy.stats import kstest, norm, pearsonr, spearmanr
 from sklearn.metrics import mean_pinball_loss
 
 from pyro_ehr import evaluation
@@ -41,6 +42,21 @@ def test_the_log_score_is_the_log_of_the_mean_density(make_checks):
     in_units = evaluation.imputation_scores(checks, "feature", standardise=False)
     assert in_units.loc["x", "log_score"] == pytest.approx(np.log(0.3))
     assert overall(checks)["log_score"] == pytest.approx(np.log(3))
+
+
+def test_the_log_score_survives_densities_that_underflow(make_checks):
+    logs = np.float32([[-np.inf, -np.inf, -2000, 300], [-np.inf, -1, -2001, 0]])
+    cells = evaluation.cell_scores(make_checks(np.zeros(4), np.zeros((2, 4)), log_likelihood=logs))
+    np.testing.assert_allclose(cells["log_score"], logsumexp(logs.astype(float), 0) - np.log(2), 1e-6)
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_the_pit_distance_and_the_correlations_are_scipys(make_checks, shift):
+    values = np.random.default_rng(0).normal(size=(21, 50)).round(1)
+    cells = evaluation.cell_scores(make_checks(values[0] + shift, values[1:]))
+    assert overall(cells)["pit_distance"] == pytest.approx(kstest(cells["pit"], "uniform").statistic)
+    expected = [test(cells["error"].abs(), cells["uncertainty"]).statistic for test in (pearsonr, spearmanr)]
+    assert list(evaluation.error_uncertainty_correlation(cells, per="cell")) == pytest.approx([*expected, 50])
 
 
 @pytest.mark.parametrize("draws", [19, 100])

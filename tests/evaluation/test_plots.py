@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
-from sklearn.metrics import average_precision_score, roc_auc_score
+from scipy.stats import binom
+from sklearn.metrics import precision_recall_curve, roc_curve
 
 from pyro_ehr import Cohort, evaluation
 from pyro_ehr.errors import DataError, SettingError
@@ -31,13 +32,22 @@ def test_without_axes_a_plot_makes_a_figure_that_a_notebook_shows(calibrated):
     pyplot.close(ax.figure)
 
 
-def test_the_areas_under_the_curves_are_the_scores(calibrated):
-    risk, cohort = calibrated
+@pytest.mark.parametrize("decimals", [1, 15])
+def test_the_curves_are_scikit_learns_with_and_without_ties(calibrated, decimals):
+    risk, cohort = calibrated[0].round(decimals), calibrated[1]
     left, right = Figure().subplots(1, 2)
-    x, y = line(evaluation.plot_roc(risk, cohort, ax=left), "Model")
-    assert np.trapezoid(y, x) == pytest.approx(roc_auc_score(cohort.labels, risk))
-    x, y = line(evaluation.plot_precision_recall(risk, cohort, ax=right), "Model")
-    assert -np.diff(x) @ y[:-1] == pytest.approx(average_precision_score(cohort.labels, risk))
+    expected = roc_curve(cohort.labels, risk, drop_intermediate=False)[:2]
+    np.testing.assert_allclose(line(evaluation.plot_roc(risk, cohort, ax=left), "Model"), expected)
+    precision, sensitivity, _ = precision_recall_curve(cohort.labels, risk)
+    drawn = line(evaluation.plot_precision_recall(risk, cohort, ax=right), "Model")
+    np.testing.assert_allclose(drawn, [sensitivity[::-1], precision[::-1]])
+    assert right.lines[0].get_drawstyle() == "steps-pre"
+
+
+@pytest.mark.parametrize("cells", [3, 2000])
+def test_the_range_of_chance_of_a_pit_bar_is_binomial(normal_checks, ax, cells):
+    band = evaluation.plot_pit(normal_checks(cells), ax=ax).patches[-1].get_bbox()
+    assert band.intervaly * cells / 20 == pytest.approx(binom.interval(0.95, cells, 1 / 20))
 
 
 def test_two_models_share_a_reliability_diagram(calibrated, ax):

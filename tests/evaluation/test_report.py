@@ -153,10 +153,15 @@ def test_only_results_make_a_report(results, tmp_path):
         evaluation.report(results.risk, tmp_path)
 
 
-def test_a_report_needs_neither_torch_nor_pyplot_nor_a_display(tmp_path):
+def test_each_step_imports_only_what_it_needs_and_none_needs_a_display(tmp_path):
     script = """
-import sys, types, pandas, xarray
-from pyro_ehr import datasets, evaluation
+import sys, types, pandas
+from pyro_ehr import datasets
+assert not {"scipy", "xarray", "tqdm"} & set(sys.modules)
+import xarray
+from pyro_ehr import evaluation
+assert "matplotlib" not in sys.modules and "report" in dir(evaluation) and not hasattr(evaluation, "plot_nothing")
+from pyro_ehr.evaluation import *
 cohort = datasets.simulate(30, 4)
 results = types.SimpleNamespace(
     cohort=cohort, model="Oracle", window=4.0, population="", risk=cohort.truth[["risk"]], trajectory=None,
@@ -164,7 +169,7 @@ results = types.SimpleNamespace(
     folds=None, is_training_cohort=False, examples=None,
 )
 evaluation.report(results, ".", resamples=0)
-print([name for name in ("torch", "matplotlib.pyplot") if name in sys.modules])
+print([name for name in ("torch", "matplotlib.pyplot", "sklearn", "scipy.stats") if name in sys.modules])
 """
     environment = os.environ | {"MPLBACKEND": "TkAgg", "DISPLAY": ""}
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 from matplotlib.axes import Axes
-from scipy.stats import binom, norm
+from scipy.special import bdtrik, ndtri
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.evaluation.cells import Checks, as_cells
@@ -21,7 +21,7 @@ from pyro_ehr.evaluation.plots.style import (
     prepared,
     size_for_rows,
 )
-from pyro_ehr.evaluation.weighted import bin_members
+from pyro_ehr.evaluation.weighted import bin_numbers
 
 PIT_BINS = 20
 UNCERTAINTY_BINS = 10
@@ -32,7 +32,8 @@ def plot_pit(checks: Checks, *, feature: str | None = None, ax: Axes | None = No
     pit = as_cells(checks, feature)["pit"]
     ax = _titled(prepared(ax, "Share of draws below the hidden value (PIT)", "Density"), feature)
     heights, *_ = ax.hist(pit, PIT_BINS, range=(0, 1), density=True, color=BLUE, alpha=0.7, rwidth=0.92)
-    low, high = np.array(binom.interval(0.95, len(pit), 1 / PIT_BINS)) * PIT_BINS / len(pit)
+    # Binomial quantiles of one bar's count.
+    low, high = np.ceil(bdtrik([0.025, 0.975], len(pit), 1 / PIT_BINS)) * PIT_BINS / len(pit)
     ax.axhspan(low, high, color=GREY, alpha=0.3, linewidth=0, label="Range of chance (95%)")
     ax.axhline(1, label="Perfect calibration", **REFERENCE)
     ax.set(xlim=(0, 1), ylim=(0, 1.3 * max(np.max(heights), high)))
@@ -58,13 +59,13 @@ def plot_coverage(
 def plot_error_against_uncertainty(checks: Checks, *, feature: str | None = None, ax: Axes | None = None) -> Axes:
     """The median and middle half of the absolute error, in ten groups of rising uncertainty."""
     pairs = error_and_uncertainty(as_cells(checks, feature))
-    groups = pairs.groupby(bin_members(pairs["uncertainty"].to_numpy(), UNCERTAINTY_BINS).argmax(1))
+    groups = pairs.groupby(bin_numbers(pairs["uncertainty"].to_numpy(), UNCERTAINTY_BINS))
     stated, error = groups["uncertainty"].median(), groups["error"]
     ax = prepared(ax, "Stated uncertainty (feature's standard deviations)", "Absolute error (standard deviations)")
     ax.fill_between(stated, error.quantile(0.25), error.quantile(0.75), color=BLUE, label="Middle half", **BAND)
     ax.plot(stated, error.median(), "o-", markersize=4, color=BLUE, label="Median error")
     ends = np.array([0, stated.max()])
-    ax.plot(ends, norm.ppf(0.75) * ends, label="Median if errors are normal as stated", **REFERENCE)
+    ax.plot(ends, ndtri(0.75) * ends, label="Median if errors are normal as stated", **REFERENCE)
     ax.set_xlim(left=0)
     ax.set_ylim(bottom=0)
     add_legend(ax, loc="upper left")

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from sklearn.metrics import precision_recall_curve, roc_curve
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.errors import DataError, SettingError
@@ -30,10 +29,9 @@ MOST_COUNTS = 7
 
 def plot_roc(risk: Risk, cohort: Cohort, *, label: str = "Model", color: str = BLUE, ax: Axes | None = None) -> Axes:
     """Sensitivity against the false alarm rate, over all thresholds."""
-    cases = _both_classes(risk, cohort)
-    false_alarms, sensitivity, _ = roc_curve(cases["label"], cases["risk"])
+    hits, false_alarms = _flag_counts(risk, cohort)
     ax = prepared(ax, "Stays without the event that are flagged", "Events that are flagged (sensitivity)")
-    ax.plot(false_alarms, sensitivity, color=color, label=label)
+    ax.plot(false_alarms / false_alarms[-1], hits / hits[-1], color=color, label=label)
     ax.plot([0, 1], [0, 1], label="Guessing", **REFERENCE)
     return _finished(ax, WHOLE_RANGE, "lower right")
 
@@ -42,11 +40,11 @@ def plot_precision_recall(
     risk: Risk, cohort: Cohort, *, label: str = "Model", color: str = BLUE, ax: Axes | None = None
 ) -> Axes:
     """Precision against sensitivity, as the steps whose area is `auprc`."""
-    cases = _both_classes(risk, cohort)
-    precision, sensitivity, _ = precision_recall_curve(cases["label"], cases["risk"])
+    hits, false_alarms = _flag_counts(risk, cohort)
+    precision = np.append(1, hits[1:] / (hits + false_alarms)[1:])
     ax = prepared(ax, "Events that are flagged (sensitivity)", "Flags that are right (precision)")
-    ax.step(sensitivity, precision, where="post", color=color, label=label)
-    ax.axhline(cases["label"].mean(), label="Guessing", **REFERENCE)
+    ax.step(hits / hits[-1], precision, where="pre", color=color, label=label)
+    ax.axhline(precision[-1], label="Guessing", **REFERENCE)
     return _finished(ax, WHOLE_RANGE, "upper right")
 
 
@@ -124,11 +122,13 @@ def _rows_of(table: pd.DataFrame, score: str) -> pd.DataFrame:
     return table.xs(score, level="score")
 
 
-def _both_classes(risk: Risk, cohort: Cohort) -> pd.DataFrame:
+def _flag_counts(risk: Risk, cohort: Cohort) -> np.ndarray:
+    """The hits and the false alarms [2, threshold], as the threshold falls from above every risk to the lowest."""
     cases = labelled_cases(risk, cohort)
     if cases["label"].nunique() < 2:
         raise DataError(f"every label is {cases['label'].iloc[0]:g}; this curve needs stays with and without the event")
-    return cases
+    tied = cases.groupby(-cases["risk"])["label"]
+    return np.pad([tied.sum(), tied.size() - tied.sum()], [(0, 0), (1, 0)]).cumsum(1)
 
 
 def _finished(ax: Axes, limits: tuple[float, float], legend: str) -> Axes:

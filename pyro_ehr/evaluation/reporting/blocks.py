@@ -8,6 +8,7 @@ from io import BytesIO
 from typing import Any
 
 import pandas as pd
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from pyro_ehr.evaluation.plots.style import SIZE, sized_figure
@@ -29,21 +30,22 @@ class Picture:
         cls, title: str, reading: str, plot: Callable, *args: Any, size: tuple[float, float] = SIZE, **options: Any
     ) -> "Picture":
         """Draw a plot that takes `ax`. A bare Figure needs no display, and pyplot never hears of it."""
-        figure = sized_figure(Figure(), size)
+        figure = sized_figure(Figure(dpi=DPI), size)
         plot(*args, ax=figure.subplots(), **options)
         return cls._of_figure(title, reading, figure)
 
     @classmethod
     def of_panels(cls, title: str, reading: str, plot: Callable, *args: Any, **options: Any) -> "Picture":
         """Draw a plot that takes `figure`."""
-        figure = Figure()
+        figure = Figure(dpi=DPI)
         plot(*args, figure=figure, **options)
         return cls._of_figure(title, reading, figure)
 
     @classmethod
     def _of_figure(cls, title: str, reading: str, figure: Figure) -> "Picture":
         png = BytesIO()
-        figure.savefig(png, format="png", dpi=DPI, metadata={"Software": None})
+        # `savefig` would go through the drawing twice.
+        FigureCanvasAgg(figure).print_png(png, metadata={"Software": None})
         return cls(
             title, reading, b64encode(png.getvalue()).decode(), round(figure.get_figwidth() * CSS_PIXELS_PER_INCH)
         )

@@ -1,6 +1,7 @@
 """PyPOTS and stock GPyTorch, set up for the same work as ours."""
 
 import logging
+import warnings
 
 import gpytorch
 import numpy as np
@@ -18,9 +19,10 @@ __all__ = ["classification", "imputation"]
 def arrays(train, *others, hours=48):
     """PyPOTS's inputs: hourly means, winsorised at the 2nd and 98th percentiles and standardised on `train`."""
     grids = [tabular.hourly(cohort, hours)[..., : len(train.features)] for cohort in (train, *others)]
-    bounds = np.nanpercentile(grids[0], [2, 98], axis=(0, 1))
-    grids = [grid.clip(*bounds) for grid in grids]
-    mean, spread = np.nanmean(grids[0], (0, 1)), np.nanstd(grids[0], (0, 1))
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        bounds = np.nanpercentile(grids[0], [2, 98], axis=(0, 1))
+        grids = [grid.clip(*bounds) for grid in grids]
+        mean, spread = np.nanmean(grids[0], (0, 1)), np.nanstd(grids[0], (0, 1))
     labels = [cohort.labels.to_numpy(int) for cohort in (train, *others)]
     return [{"X": ((x - mean) / spread).astype(np.float32), "y": y} for x, y in zip(grids, labels, strict=True)]
 
@@ -36,13 +38,13 @@ class BRITS(classification.BRITS):
         return DataLoader(DatasetForBRITS(inputs, return_X_ori=False, return_y=True), self.batch_size, shuffle)
 
 
-def brits(features=35, device="cpu", **options):
-    return BRITS(48, features, 2, rnn_hidden_size=64, batch_size=64, device=device, **options)
+def brits(features=35, device="cpu", batch_size=64, **options):
+    return BRITS(48, features, 2, rnn_hidden_size=64, batch_size=batch_size, device=device, **options)
 
 
-def brits_step(inputs, device="cpu"):
+def brits_step(inputs, device="cpu", batch_size=64):
     """One optimiser step on a batch that is already assembled, as in PyPOTS's own loop."""
-    peer = brits(inputs["X"].shape[-1], device)
+    peer = brits(inputs["X"].shape[-1], device, batch_size)
     batch = peer._assemble_input_for_training(next(iter(peer.loader(inputs, shuffle=False))))
     peer.model.train()
 

@@ -9,6 +9,7 @@ import warnings
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import peers
 import pyro
 import torch
@@ -52,11 +53,15 @@ def steps(cohort=None, device="cpu"):
     pairs, rounds = {name: build("VRNN", cohort, **settings) for name, settings in presets.items()}, []
     for _ in range(3):
         in_fit = {f"VRNN {name}, fit": steps_of_fit(*pair, cohort, device) for name, pair in pairs.items()}
-        one_epoch = seconds(lambda: peers.brits(device=device, epochs=1).fit(inputs)) / (len(cohort) / 64)
-        rounds.append(side_by_side(works, 4) | in_fit | {"BRITS, a fit of one epoch": one_epoch})
-    against(
-        "One training step of 64 stays", {name: np.median([r[name] for r in rounds]) for name in rounds[0]}, "BRITS"
-    )
+        one, two = (
+            seconds(partial(peers.brits(device=device, epochs=n).fit, inputs)) * 64 / len(cohort) for n in (1, 2)
+        )
+        in_fit |= {"BRITS, a fit of one epoch": one, "BRITS, each later epoch": two - one}
+        rounds.append(side_by_side(works, 4) | in_fit)
+    times = pd.DataFrame(rounds).median()
+    peer = times.filter(like="BRITS")
+    ratios = {name: {"ms": 1000 * time, **(peer / time).add_prefix("x ")} for name, time in times.items()}
+    show("One training step of 64 stays", ratios, 2)
 
 
 def draws(cohort=None, device="cpu"):

@@ -67,6 +67,11 @@ class Scaling:
     def _table(self) -> NDArray:
         return np.array([astuple(scale) for scale in self.scales]).reshape(-1, 9).T
 
+    @cached_property
+    def learned(self) -> NDArray[np.bool_]:
+        """False for a series that had no value to learn from, so that not even its units are known."""
+        return np.array([scale != Scale() for scale in self.scales], bool)
+
     def to_model(self, values: NDArray, series: NDArray | slice = slice(None), clip: bool = True) -> NDArray:
         anchor, width, centre, spread, low, high = self._table[:6, series]
         scaled = (_warp(values - anchor, width) - centre) / spread

@@ -28,11 +28,6 @@ from pyro_ehr.nn.quantiles import log_density
 Groups = dict[str, xr.Dataset]
 
 
-def prior_draws_for(stays: int) -> int:
-    """The prior predictive shows the bulk of a distribution, which about a thousand generated stays make plain."""
-    return int(np.clip(1000 // stays, 2, 10))
-
-
 def choose_hidden(
     grid: Grid,
     stays: pd.Index,
@@ -44,14 +39,17 @@ def choose_hidden(
 ) -> Hidden:
     names = list(grid.schema.features if features is None else [features] if isinstance(features, str) else features)
     grid.schema.check_names(names, [], [])
-    measured = np.split((grid.counts > 0) & np.isin(grid.schema.features, names), grid.steps.starts[1:])
+    checked = np.isin(grid.schema.features, names) & grid.schema.scaling.learned
+    measured = np.split((grid.counts > 0) & checked, grid.steps.starts[1:])
     return [
         hide_for_check(cells, share, pattern, block, stay_rng(stay, seed, "hide"))
         for cells, stay in zip(measured, stays, strict=True)
     ]
 
 
-def check_measurements(pair: Pair, grid: Grid, stays: pd.Index, hidden: Hidden, draws: int, seed: int) -> Groups:
+def check_measurements(
+    pair: Pair, grid: Grid, stays: pd.Index, hidden: Hidden, draws: int, prior_draws: int, seed: int
+) -> Groups:
     if not any(mask.any() for mask in hidden):
         raise DataError("no measurement was hidden; raise hold_out or use more stays")
     scaling, parts = grid.schema.scaling, defaultdict(list)
@@ -85,7 +83,7 @@ def check_measurements(pair: Pair, grid: Grid, stays: pd.Index, hidden: Hidden, 
         "time": ("cell", grid.schema.times(grid.lengths.max())[cells["time"]]),
         "feature": ("cell", np.array(grid.schema.features)[feature]),
     }
-    prior = scaling.to_user(_prior_measurements(pair, grid, hidden, prior_draws_for(len(grid)), seed), feature[:, None])
+    prior = scaling.to_user(_prior_measurements(pair, grid, hidden, prior_draws, seed), feature[:, None])
     mean, spread = grid.moments()
     constants = {"hours_since_last": cells["gap"], "feature_mean": mean[feature], "feature_sd": spread[feature]}
     groups = {

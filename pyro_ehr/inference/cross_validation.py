@@ -76,10 +76,11 @@ def _joined_checks(trees: list[xr.DataTree], grid: Grid) -> xr.DataTree:
     groups = {}
     for name in trees[0].children:
         parts = [tree[name].to_dataset() for tree in trees]
-        cells = xr.concat([part.drop_dims("case", errors="ignore") for part in parts], "cell")
+        # A larger fold may have fewer prior draws.
+        cells = xr.concat([part.drop_dims("case", errors="ignore") for part in parts], "cell", join="inner")
         groups[name] = cells.assign_coords(cell=np.arange(cells.sizes["cell"]))
         if cases := [part.drop_dims("cell") for part in parts if "case" in part.dims]:
-            groups[name] = groups[name].merge(xr.concat(cases, "case"))
+            groups[name] = groups[name].merge(xr.concat(cases, "case", join="inner"))
     # Errors are in units of the whole cohort's spread, not of each fold's.
     feature = pd.Index(grid.schema.features).get_indexer(groups["constant_data"]["feature"].to_numpy())
     mean, spread = grid.moments()

@@ -83,14 +83,15 @@ def impute(
     future: int = 0,
     hidden: Hidden | None = None,
 ) -> xr.Dataset:
-    """Every cell, or only the last `future` steps of each stay."""
+    """Every cell, or only the last `future` steps of each stay. A feature that training never saw is not imputed."""
     first = grid.lengths.min() - future if future else 0
     shape = len(grid), grid.lengths.max() - first, len(grid.schema.features)
     bands, observed = np.full((3, *shape), np.nan), np.zeros(shape, bool)
     samples = np.empty((draws, *shape), np.float32)
     for batch in batches(pair, grid, draws, hidden):
         wanted = batch.valid & (torch.arange(batch.steps) > (batch.last[:, None] - future if future else -1))
-        batch = replace(batch, targets=(wanted[..., None] & ~batch.mask).flatten().nonzero()[:, 0])
+        missing = wanted[..., None] & ~batch.mask & torch.from_numpy(grid.schema.scaling.learned)
+        batch = replace(batch, targets=missing.flatten().nonzero()[:, 0])
         seen = (batch.mask & wanted[..., None]).numpy()
         where = batch.positions, slice(batch.steps - first)
         observed[where] = seen[:, first:]

@@ -102,6 +102,7 @@ class Posterior:
         block: Duration = "6h",
         features: Sequence[str] | None = None,
         draws: int = 100,
+        prior_draws: int | None = None,
         seed: int = 0,
         max_gb: float = MAX_GB,
     ) -> xr.DataTree:
@@ -111,20 +112,22 @@ class Posterior:
             hold_out: the share of each stay's sampling "times", "cells", "blocks" or "features" to `hide`.
             block: the length of a block.
             features: hide and check only these.
+            prior_draws: of the prior predictive. By default 2 to 10, so as to generate about a thousand stays.
         """
         core, draws, seed = self._pair.core, whole_number("draws", draws, 1), whole_number("seed", seed, 0)
         if not isinstance(hold_out, Real) or not 0 < hold_out <= 1:
             raise SettingError(f"hold_out must lie between 0 and 1, not {hold_out!r}")
         steps = max(1, round(to_hours(block, "block") / self.schema.step))
         self.schema.check(cohort)
+        usual = min(max(1000 // len(cohort), 2), 10)
+        counts = draws, whole_number("prior_draws", usual if prior_draws is None else prior_draws, 1)
         grid = core.grid(cohort)
         hidden = checks.choose_hidden(grid, cohort.stays, hold_out, hide, steps, features, seed)
         remedy = "lower `draws` or `hold_out`, name some `features`, or check a part with `cohort.select`"
-        require_room((sum(map(np.count_nonzero, hidden)) + 2 * len(grid)) * (12.0 * draws + 200), max_gb, remedy)
-        measurements, outcomes = checks.check_measurements(self._pair, grid, cohort.stays, hidden, draws, seed), {}
+        require_room((sum(map(np.count_nonzero, hidden)) + 2 * len(grid)) * (12.0 * sum(counts) + 100), max_gb, remedy)
+        measurements, outcomes = checks.check_measurements(self._pair, grid, cohort.stays, hidden, *counts, seed), {}
         if core.predicts_risk and cohort.labels.count():
             cases, calibration = cohort.select(cohort.labels.notna()), self.calibrations["risk"]
-            counts = draws, checks.prior_draws_for(len(grid))
             outcomes = checks.check_outcomes(self._pair, core.grid(cases), cases.stays, calibration, *counts, seed)
         return checks.as_tree(measurements, outcomes)
 

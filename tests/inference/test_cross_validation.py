@@ -8,7 +8,7 @@ from pyro_ehr import evaluation
 from pyro_ehr.errors import SettingError
 from pyro_ehr.inference import Posterior, cross_validate
 
-from .tiny import DEFAULTS, TRAIN, assert_close, build, edited, fitted, quick_fit
+from .tiny import DEFAULTS, TRAIN, assert_close, build, edited, fitted, quick_fit, simulated
 
 COHORT = edited(TRAIN, patients=np.arange(len(TRAIN)) // 2, labels=TRAIN.labels[2:]).until("8h")
 
@@ -79,3 +79,11 @@ def test_an_imputer_with_no_diagnostics_is_cross_validated():
     assert results.risk is None
     assert not results.diagnostics
     assert evaluation.imputation_scores(results.checks)["mae"].min() > 0
+
+
+def test_folds_with_unequal_numbers_of_prior_draws_join_without_gaps():
+    cohort = simulated(201, hours=4)
+    results = cross_validate(lambda part: Posterior(*build("mgp", part)), cohort, folds=2)
+    prior = results.checks["prior_predictive"]
+    assert prior.sizes["draw"] == 9
+    assert prior["measurement"].notnull().all() & prior["outcome"].notnull().all()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyro_ehr.inference import Posterior
+from pyro_ehr.inference import Posterior, copula
 
 from .tiny import HOURS, KINDS, TEST, TRAIN, assert_close, build, edited, fitted, simulated, treatments_of
 
@@ -117,3 +117,21 @@ def test_twins_share_their_risk_but_not_their_imputation_draws(posterior):
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.12
     reseeded = posterior.impute(twins, draws=1000, seed=1)["sample"].sel(feature="WBC", stay="a").isel(time=1)
     assert abs(np.corrcoef(first, reseeded)[0, 1]) < 0.12
+
+
+def test_stays_that_are_drawn_in_different_ways_share_a_batch(posterior, monkeypatch):
+    cohort = edited(TEST, lengths=[3.5, *TEST.lengths[1:]])
+    missing = (posterior.impute(cohort)["low"] < posterior.impute(cohort)["high"]).sum(("time", "feature")).to_series()
+    monkeypatch.setattr(copula, "FEW_CELLS", missing.min())
+    assert missing.max() > copula.FEW_CELLS
+    together = posterior.impute(cohort, draws=3)
+    for stay in (missing.idxmin(), missing.idxmax(), missing.sort_values().index[-3]):
+        alone = posterior.impute(cohort.select([stay]), draws=3)
+        assert_close(alone, together.sel({dim: alone[dim] for dim in alone.dims}))
+
+
+def test_the_shortcuts_for_an_unchanged_model_change_no_result(posterior):
+    wrapped = Posterior(lambda batch: posterior.model(batch), posterior.guide)
+    wrapped.calibrations = posterior.calibrations
+    for found, wanted in zip(results(posterior, TEST), results(wrapped, TEST), strict=True):
+        assert_close(found, wanted)

@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from pyro_ehr import Cohort
 from pyro_ehr.errors import DataError, LimitError
-from pyro_ehr.inference import Posterior, load
+from pyro_ehr.inference import Posterior, copula, load
 from pyro_ehr.inference.risk import summarise
 
 from .tiny import DEFAULTS, HOURS, TEST, TRAIN, assert_close, build, edited, fitted, quick_fit, simulated
@@ -25,13 +25,14 @@ def assert_is_band(result, centre, where):
     assert (np.isfinite(result[[centre, "low", "high"]].to_dataarray()) == where).all()
 
 
-def assert_all_work(posterior, cohort):
+def assert_all_work(posterior, cohort, never_seen=()):
     step, trajectory, imputed = posterior.schema.step, posterior.trajectory(cohort), posterior.impute(cohort, draws=2)
     assert_is_band(posterior.predict(cohort), "risk", True)
     assert_is_band(trajectory, "risk", under_observation(trajectory, cohort, step))
-    assert_is_band(imputed, "value", under_observation(imputed, cohort, step))
+    known = ~imputed["feature"].isin(list(never_seen))
+    assert_is_band(imputed, "value", under_observation(imputed, cohort, step) & (known | imputed["observed"]))
     assert (np.isfinite(imputed["sample"]) == imputed["value"].notnull()).all()
-    assert (posterior.forecast(cohort, step)["value"].count("time") == 1).all()
+    assert (posterior.forecast(cohort, step)["value"].count("time") == known).all()
 
 
 def test_a_summary_is_the_mean_risk_and_the_quantiles():
@@ -146,8 +147,10 @@ def test_training_with_an_empty_stay_an_unmeasured_feature_and_some_labels_works
     frame = TRAIN.to_frame().query("feature != 'pH' and stay != @TRAIN.stays[0]")
     cohort = edited(TRAIN, frame, labels=TRAIN.labels[::2]).select(TRAIN.stays[:20]).until("8h")
     posterior = quick_fit(*build(kind, cohort), cohort, epochs=1, validation=0.3)
-    assert_all_work(posterior, cohort)
-    assert_all_work(posterior, TEST.until("8h"))
+    assert_all_work(posterior, cohort, never_seen=["pH"])
+    assert_all_work(posterior, TEST.until("8h"), never_seen=["pH"])
+    checked = posterior.posterior_predictive(TEST.until("8h"), hold_out=1, draws=2)["observed_data"]["feature"]
+    assert set(checked.values) == set(TEST.until("8h").to_frame()["feature"]) - {"pH"}
     cases = posterior.posterior_predictive(cohort, draws=2)["observed_data"]["case"]
     assert list(cases) == list(cohort.stays[::2])
 
@@ -193,3 +196,16 @@ def test_results_survive_netcdf(kind, tmp_path):
         read = xr.load_dataset(tmp_path / "result.nc")
         xr.testing.assert_identical(read, result)
         pd.testing.assert_index_equal(read.indexes["stay"], TEST.stays)
+
+
+@pytest.mark.parametrize("kind", ["vrnn", "mgp", "mgp-paper"])
+def test_both_ways_to_draw_give_one_joint_law(kind, monkeypatch):
+    def ranks(few_cells):
+        monkeypatch.setattr(copula, "FEW_CELLS", few_cells)
+        result = fitted(kind).impute(TEST.select(TEST.stays[:1]).until("8h"), draws=6000)
+        cells = result["sample"].to_numpy().reshape(6000, -1)[:, ~result["observed"].to_numpy().ravel()]
+        return pd.DataFrame(cells).corr("spearman").to_numpy()
+
+    by_paths, by_matrix = ranks(0), ranks(10_000)
+    assert np.triu(by_paths, 1).max() > 0.25
+    np.testing.assert_allclose(by_paths, by_matrix, atol=0.08)

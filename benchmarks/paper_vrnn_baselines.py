@@ -43,10 +43,22 @@ def nearest_neighbours(_):
     return lambda x: np.stack([KNNImputer(keep_empty_features=True).fit_transform(stay) for stay in x])
 
 
-def pypots_imputer(model, split, **sizes):
-    peer, checked = model(**SIZES | sizes), inputs(split, hiding(split.validation, 0.1))
-    peer.fit(inputs(split, split.train), checked | {"X_ori": inputs(split, split.validation)["X"]})
-    return lambda x: peer.impute({"X": x})
+def pypots_imputer(model, split, low=0, span=1, **options):
+    """It sees (x - low) / span."""
+    train, checked, truth = (
+        (inputs(split, part)["X"] - low) / span
+        for part in (split.train, hiding(split.validation, 0.1), split.validation)
+    )
+    peer = model(**SIZES | options)
+    peer.fit({"X": train}, {"X": checked, "X_ori": truth})
+    return lambda x: peer.impute({"X": (x - low) / span}) * span + low
+
+
+def m_rnn(split):
+    """It ends in a sigmoid, so it needs values from 0 to 1. Two GRUs for each feature make its epochs slow."""
+    low, high = (bound(inputs(split, split.train)["X"], (0, 1)) for bound in (np.nanmin, np.nanmax))
+    options = {"rnn_hidden_size": 16, "epochs": 10, "optimizer": peers.Adam(lr=0.01)}
+    return pypots_imputer(peers.imputation.MRNN, split, low, high - low, **options)
 
 
 def gru_on(filler, split):
@@ -97,8 +109,8 @@ METHODS = {
     "GRU-D": partial(pypots, peers.classification.GRUD, peers.imputation.GRUD, rnn_hidden_size=64),
     "BRITS": partial(pypots, peers.BRITS, peers.imputation.BRITS, rnn_hidden_size=64),
     "SAITS": partial(pypots, peers.classification.SAITS, peers.imputation.SAITS, **SAITS),
-    # It runs two GRUs for each feature, and has no classifier in PyPOTS.
-    "M-RNN": partial(gru_on, partial(pypots_imputer, peers.imputation.MRNN, rnn_hidden_size=16, epochs=10)),
+    # PyPOTS has no classifier for it.
+    "M-RNN": partial(gru_on, m_rnn),
 }
 
 

@@ -9,11 +9,12 @@ import tabular
 import torch
 from pypots import classification, imputation
 from pypots.imputation.brits.data import DatasetForBRITS
+from pypots.optim import Adam
 from pypots.utils.logging import logger
 from torch.utils.data import DataLoader
 
 logger.setLevel(logging.ERROR)
-__all__ = ["classification", "imputation"]
+__all__ = ["Adam", "classification", "imputation"]
 
 
 def arrays(train, *others, hours=48):

@@ -4,7 +4,6 @@ import math
 import zlib
 from typing import ClassVar
 
-import pyro.distributions as dist
 import torch
 from torch import nn
 
@@ -13,6 +12,7 @@ from pyro_ehr.errors import SettingError
 from pyro_ehr.models import Model
 from pyro_ehr.models.base import registered_name
 from pyro_ehr.models.parameters import register
+from pyro_ehr.models.sites import unchecked_normal
 
 GUIDES: dict[str, type["Guide"]] = {}
 
@@ -58,6 +58,6 @@ class Guide(nn.Module):
     def forward(self, batch: Batch) -> None:
         register(self, "guide")
         if self.model.needs_risk(batch):
-            normal = dist.Normal(self.weight_mean, self.weight_log_scale.exp(), validate_args=False)
+            normal = unchecked_normal(self.weight_mean, self.weight_log_scale.exp())
             self.model.sample_weights(normal.to_event(2))
         self.sample_latents(batch)

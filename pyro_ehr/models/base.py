@@ -24,7 +24,7 @@ from pyro_ehr.gp import MultitaskGP, Solver
 from pyro_ehr.gp.variogram import match_moments
 from pyro_ehr.models.parameters import register
 from pyro_ehr.models.settings import Settings
-from pyro_ehr.models.sites import per_stay
+from pyro_ehr.models.sites import per_stay, unchecked_normal
 from pyro_ehr.models.stage import Stage
 from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.emission import GaussianEmission, QuantileEmission, at_targets
@@ -228,7 +228,7 @@ class Model(nn.Module):
             log_prior = -self.precision / 2 * sum((p.square().sum() for p in matrices), batch.values.new_zeros(()))
             self.factor("penalty", log_prior + (self.additive.log_prior() if self.additive else 0))
         zeros = batch.values.new_zeros(self.weight_shape)
-        return self.sample_weights(dist.Normal(zeros, self.weight_scale, validate_args=False).to_event(2))
+        return self.sample_weights(unchecked_normal(zeros, self.weight_scale).to_event(2))
 
     def step_weights(self, batch: Batch, steps: Tensor) -> Tensor:
         """The weight in the outcome's loss of a score at `steps` [stay, step]. A usual stay's steps weigh 1 together.

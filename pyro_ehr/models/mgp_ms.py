@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -18,7 +17,7 @@ from pyro_ehr.errors import LimitError, SettingError
 from pyro_ehr.gp import MultitaskGP, Solver, time_kernels
 from pyro_ehr.models.base import Model
 from pyro_ehr.models.settings import Settings
-from pyro_ehr.models.sites import plate_shape, remembered
+from pyro_ehr.models.sites import plate_shape, remembered, unchecked_normal
 from pyro_ehr.models.stage import Stage, adam, emission_stages, risk_stage
 from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.heads import ConvolutionHead, GRUHead, TransformerHead, sinusoidal_positions
@@ -135,7 +134,7 @@ class MGPMS(Model):
         # `Posterior` brings its own axis of draws.
         draws = self.settings.draws if batch.query == "objective" else 1
         zeros = batch.values.new_zeros(()).expand(draws, *self.gp.noise_shape(batch))
-        return pyro.sample("paths", dist.Normal(zeros, 1.0, validate_args=False).to_event(3))
+        return pyro.sample("paths", unchecked_normal(zeros, 1.0).to_event(3))
 
     def stages(self) -> list[Stage]:
         settings, stays = self.settings, self.schema.stays

@@ -35,6 +35,11 @@ def remembered(batch: Batch, name: str, compute: Callable[[], Tensor]) -> Tensor
     return result
 
 
+def unchecked_normal(mean: Tensor, scale: Tensor | float) -> dist.Normal:
+    """Checking the arguments would wait for the GPU."""
+    return dist.Normal(mean, scale, validate_args=False)
+
+
 def normal_draw(mean: Tensor, scale: Tensor) -> Tensor:
     # `torch.normal` would wait for the GPU to check the scale.
     return torch.addcmul(mean, scale, mean.new_empty(mean.shape).normal_()).detach()
@@ -53,7 +58,7 @@ class Measured(dist.TorchDistribution):
         self.loc, self.scale, self.weight = loc, scale, weight
         super().__init__(loc.shape[:-3], loc.shape[-3:], validate_args=False)
 
-    def expand(self, batch_shape: torch.Size, _instance: Any = None) -> "Measured":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "Measured":
         shape = *batch_shape, *self.event_shape
         return Measured(self.loc.expand(shape), self.scale.expand(shape), self.weight)
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import kl_divergence, register_kl
 
+from pyro_ehr.models.sites import unchecked_normal
+
 
 class Steps:
     """The Gaussians [..., stay, lane, time, latent] of steps that are already taken, and the values `drawn` for them.
@@ -16,7 +18,7 @@ class Steps:
     """
 
     def __init__(self, mean: Tensor, scale: Tensor, *, drawn: list[Tensor]) -> None:
-        self.normal, self.drawn = dist.Normal(mean, scale, validate_args=False), list(drawn)
+        self.normal, self.drawn = unchecked_normal(mean, scale), list(drawn)
         self._divergences: tuple[Steps, tuple[Tensor, ...]] | None = None
 
     def sites(self) -> list["StepNormal"]:
@@ -37,7 +39,7 @@ class StepNormal(dist.Independent):
     """`Normal(mean, scale).to_event(2)` for one of `steps`."""
 
     def __init__(self, steps: Steps, step: int, mean: Tensor, scale: Tensor) -> None:
-        super().__init__(dist.Normal(mean, scale, validate_args=False), 2, validate_args=False)
+        super().__init__(unchecked_normal(mean, scale), 2, validate_args=False)
         self.steps, self.step = steps, step
 
     def plain(self) -> dist.Independent:

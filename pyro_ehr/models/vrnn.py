@@ -1,38 +1,38 @@
 """The variational RNN with an uncertainty-gated GRU (Jun et al., 2020)."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
 from pyro_ehr.data.batch import Batch, Memory
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.gp import MultitaskGP, time_kernels
+from pyro_ehr.models import latents
 from pyro_ehr.models.base import Model
 from pyro_ehr.models.rollout import Rollout
 from pyro_ehr.models.settings import Settings
-from pyro_ehr.models.sites import AlreadyDrawn, Measured, normal_draw, per_stay, plate_shape, remembered
+from pyro_ehr.models.sites import (
+    Measured,
+    normal_draw,
+    per_stay,
+    plate_shape,
+    remembered,
+    unchecked_normal,
+)
 from pyro_ehr.models.stage import Stage, emission_stages, risk_stage
-from pyro_ehr.models.step_normal import Steps
 from pyro_ehr.models.transition import Transition
 from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.emission import at_targets
 from pyro_ehr.nn.gru_u import Filler, GRUCell, UncertaintyAttention
 from pyro_ehr.nn.outcome import OutcomeLoss
 from pyro_ehr.nn.risk import Embedding, StepReadout
-from pyro_ehr.nn.shortcuts import threads_for
 from pyro_ehr.nn.stacked import GaussianNet, StackedLinear
 from pyro_ehr.nn.summaries import Summaries, at_steps
-
-Proposal = Callable[[Rollout], tuple[Tensor, Tensor]]
-# The guide's latest run, until the model takes it. Like Pyro's handler stack it is global, so no module holds a graph.
-_HANDOVER: list[Rollout] = []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +132,7 @@ class VRNN(Model):
             weights = self.readout_weights(batch, [self.embedding] if self.summaries else [])
         if self._needs_rollout(batch):
             with self.stays(batch):
-                rollout = self._unroll(batch)
+                rollout = latents.from_prior(self, batch)
                 self._score_measurements(batch, rollout)
                 if weights is not None:
                     self._risk(batch, rollout, weights)
@@ -140,32 +140,15 @@ class VRNN(Model):
             mean, scale = remembered(batch, "estimates", lambda: self._estimates(batch, rollout))
             self.emit(batch, mean, scale)
 
-    def infer(self, batch: Batch, propose: Proposal, encoder: nn.Module | None = None) -> None:
+    def infer(self, batch: Batch, propose: latents.Proposal, encoder: nn.Module | None = None) -> None:
         """The guide's side of the recurrence: draw each z_t from the Gaussian that `propose(rollout)` gives.
 
         `propose` returns a mean and a scale [lane, stay, latent]; it may read `rollout.evidence` and `rollout.hidden`.
         If all that it does is `Transition.encode`, naming its `encoder` lets training run fused.
         """
-        if not self._needs_rollout(batch):
-            return
-        rollout, drawn = Rollout(self, batch), []
-        _HANDOVER[:] = [rollout]
-        with self.stays(batch), self._elbo_weight():
-            if batch.joined and batch.query != "objective" and not batch.memory:
-                return self._advance_on_noise(rollout, propose)
-            if (
-                encoder
-                and batch.query == "objective"
-                and len(plate_shape()) == 1
-                and rollout.transition.can_fuse(encoder)
-            ):
-                *proposal, latents = rollout.run_fused(encoder)
-                if batch.joined:
-                    with AlreadyDrawn([latents]):
-                        return self._sample_all_latents(batch, *proposal)
-                drawn, rollout.latents = proposal, list(latents.unbind(-2))
-            with AlreadyDrawn(rollout.latents):
-                self._sample_latents(rollout, drawn, lambda: map(rollout.as_site, propose(rollout)))
+        if self._needs_rollout(batch):
+            with self.stays(batch):
+                latents.from_proposal(self, batch, propose, encoder)
 
     def stages(self) -> list[Stage]:
         terms = frozenset(self.weights) - {"emission"}
@@ -207,59 +190,11 @@ class VRNN(Model):
     def _needs_rollout(self, batch: Batch) -> bool:
         return not (batch.terms == {"emission"} and batch.cache)
 
-    def _elbo_weight(self) -> AbstractContextManager:
-        return pyro.poutine.scale(scale=max(self.weights["elbo"], 1e-12))
-
-    def _sample_latents(self, rollout: Rollout, taken: list[Tensor], coming: Callable[[], Iterable[Tensor]]) -> None:
-        """A site for each step. A step that was already taken stands only if its site gives that very tensor.
-
-        `taken` is the mean and scale for those steps, [..., time, latent], and `coming()` gives them for a new one.
-        """
-        batch, known = rollout.batch, Steps(*taken, drawn=rollout.latents).sites() if taken else []
-        for step in pyro.markov(range(batch.steps)):
-            stands = step < len(rollout)
-            # Checking the arguments would wait for the GPU at every step.
-            normal = known[step] if stands else dist.Normal(*coming(), validate_args=False).to_event(2)
-            masked = normal if step < rollout.shortest else normal.mask(batch.valid[:, step])
-            latent = pyro.sample(f"z_{batch.start + step}", masked)
-            if not (stands and latent is rollout.latents[step]):
-                rollout.rewind(step)
-                rollout.advance(latent)
-
-    def _sample_all_latents(self, batch: Batch, mean: Tensor, scale: Tensor) -> None:
-        pyro.sample("z", dist.Normal(mean, scale).mask(batch.valid[:, None, :, None]).to_event(3))
-
-    def _advance_on_noise(self, rollout: Rollout, propose: Proposal) -> None:
-        """A result needs no densities, so one site draws the very noise that the sites of all steps would get."""
-        zeros = rollout.first.new_zeros(rollout.batch.steps, self.lanes, self.settings.latent_size)
-        noise = pyro.sample("z", dist.Normal(zeros, 1.0).to_event(3))
-        with threads_for(rollout.first):
-            for own in noise.unbind(-3):
-                rollout.advance(torch.addcmul(*map(rollout.as_site, propose(rollout)), own))
-
-    def _unroll(self, batch: Batch) -> Rollout:
-        """Draw z_t from its prior (eq. 3), on the guide's steps if it took them on this batch."""
-        rollout = _HANDOVER.pop() if _HANDOVER else None
-        if rollout is None or (rollout.model, rollout.batch, rollout.with_gradient) != (
-            self,
-            batch,
-            torch.is_grad_enabled(),
-        ):
-            rollout = Rollout(self, batch)
-        if batch.joined and batch.query != "objective" and len(rollout):
-            return rollout
-        with self._elbo_weight():
-            if batch.joined and rollout.fused:
-                self._sample_all_latents(batch, *rollout.priors())
-            else:
-                self._sample_latents(rollout, rollout.priors() if len(rollout) else [], rollout.next_prior)
-        return rollout
-
     def _score_measurements(self, batch: Batch, rollout: Rollout) -> None:
         if self.scores(batch, "elbo"):
             mean, scale = (rollout.stacked(part).transpose(-4, -3) for part in ("mean", "scale"))
             values, mask = (part.permute(2, 0, 1, 3) for part in (rollout.values, rollout.mask))
-            with self._elbo_weight():
+            with latents.elbo_weight(self):
                 pyro.sample("x", Measured(mean, scale, mask), obs=values)
             if batch.terms is None:
                 pyro.deterministic("replicate", normal_draw(mean[..., 0, :, :], scale[..., 0, :, :]), 2)
@@ -322,7 +257,7 @@ class VRNN(Model):
                 mean, scale = (
                     part.transpose(0, 1).unflatten(0, shape) for part in self.prior(transition.condition(hidden))
                 )
-                prior = dist.Normal(mean, scale, validate_args=False)
+                prior = unchecked_normal(mean, scale)
                 latent = pyro.sample(f"z_{step}", prior.to_event(2)).expand(prior.batch_shape).flatten(0, -3)
                 _, mean, scale = transition.decode(latent.transpose(0, 1), hidden, None)
                 drawn.append(normal_draw(mean[0], scale[0])[:, None])

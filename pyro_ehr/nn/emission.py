@@ -105,35 +105,16 @@ class QuantileEmission(nn.Module):
 
         mean, scale = at_targets(mean, batch)[..., None], at_targets(scale, batch)[..., None]
         near, facts = (part.expand(*mean.shape[:-1], -1) for part in (around.anchors, around.facts))
-        parts = (
-            (batch.targets % features)[:, None],
-            mean,
-            scale,
-            near,
-            regressed,
-            cross,
-            facts,
-            regression_facts,
-            context,
-        )
+        anchors = torch.cat([mean, near, regressed], -1)
+        facts = torch.cat([facts, regression_facts, cross, context], -1)
+        parts = (batch.targets % features)[:, None], anchors, scale, facts, cross
         size = self.TARGETS_AT_ONCE if mean.is_cpu else max(len(batch.targets), 1)
         return torch.cat([self._knots(*some) for some in zip(*(p.split(size, -2) for p in parts), strict=True)], -2)
 
-    def _knots(
-        self,
-        feature: Tensor,
-        mean: Tensor,
-        scale: Tensor,
-        near: Tensor,
-        regressed: Tensor,
-        cross: Tensor,
-        *facts: Tensor,
-    ) -> Tensor:
-        """All are [..., target, channel]; the last of `facts` is the step's context."""
-        anchors = torch.cat([mean, near, regressed], -1)
-        before, after, between = near[..., :3].split(1, -1)
-        inputs = [anchors / 2, _compressed(anchors - between), scale.log(), *facts[:-1], cross, facts[-1]]
-
+    def _knots(self, feature: Tensor, anchors: Tensor, scale: Tensor, facts: Tensor, cross: Tensor) -> Tensor:
+        """All are [..., target, channel]."""
+        before, after, between = anchors[..., 1:4].split(1, -1)
+        inputs = [anchors / 2, _compressed(anchors - between), scale.log(), facts]
         shift, gain = self.identity(feature[:, 0]).chunk(2, -1)
         hidden = F.silu(self.input(torch.cat(inputs, -1)) + shift)
         hidden = hidden + F.silu(self.middle(hidden) * (1 + gain))

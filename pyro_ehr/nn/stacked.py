@@ -5,6 +5,7 @@ See `tape` for the methods named `backward`.
 """
 
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -108,7 +109,8 @@ class GaussianNet(nn.Module):
 
     def backward(self, of_mean: Tensor, of_scale: Tensor, tape: Tape) -> Tensor:
         gradient = self.output.backward(torch.cat([of_mean, of_scale * tape.take()], -1), tape)
-        for layer, norm in zip_longest(self.hidden[::-1], self.norms[::-1]):
+        layers: list[Any] = list(zip_longest(self.hidden, self.norms))
+        for layer, norm in reversed(layers):
             gradient = relu_gradient(gradient, tape.take(), 0)
             gradient = layer.backward(norm.backward(gradient, tape) if norm else gradient, tape)
         return gradient

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from pyro_ehr.data import dense
 from pyro_ehr.data.description import Description, describe
 from pyro_ehr.data.events import Events, as_numbers
-from pyro_ehr.data.landmark import at_landmark
+from pyro_ehr.data.landmark import OUTCOME_CLAUSE, at_landmark
 from pyro_ehr.data.per_stay import by_stay, checked_labels, checked_patients, checked_static, stay_index
 from pyro_ehr.data.splits import held_out_stays
 from pyro_ehr.data.time import TOLERANCE, Duration, require_plausible_lengths, to_hours
@@ -221,7 +221,8 @@ class Cohort:
             wanted = self.stays[by_stay(stays, self.stays, "the mask").isin([True])]
         positions = self.stays.get_indexer(stay_index(wanted))
         if (positions < 0).any():
-            raise DataError(f"unknown stay {wanted[positions < 0].tolist()[0]!r}")
+            unknown = wanted[positions < 0].tolist()[0]
+            raise DataError(f"unknown stay {unknown!r}; this cohort's ids are such as {self.stays[:1].tolist()[0]!r}")
         return replace(
             self,
             measurements=self.measurements.of_stays(positions),
@@ -264,8 +265,14 @@ class Cohort:
         return at_landmark(self, event, window, horizon, follow_up, died, name)
 
     def with_labels(self, labels: Any) -> Cohort:
-        """The same stays with other labels, or with none."""
-        return replace(self, labels=checked_labels(by_stay(labels, self.stays, "labels")))
+        """The same stays with other labels, or with none. `population` then no longer says what a label means."""
+        labels = checked_labels(by_stay(labels, self.stays, "labels"))
+        if labels.dropna().equals(self.labels[labels.notna()]):
+            return replace(self, labels=labels)
+        who, clause, _ = self.population.partition(OUTCOME_CLAUSE)
+        # A simulated risk belongs to the labels that it was drawn with.
+        truth = None if self.truth is None else self.truth.drop_vars("risk", errors="ignore")
+        return replace(self, labels=labels, population=who + "." * bool(clause), truth=truth)
 
     def noting(self, counts: Mapping[str, int]) -> Cohort:
         """Add counts of what was left out to `notes`."""

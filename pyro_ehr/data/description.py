@@ -92,7 +92,7 @@ def describe(cohort: Cohort) -> Description:
 def _summary(cohort: Cohort) -> list[str]:
     labels, lengths = cohort.labels, cohort.lengths
     lines = [
-        f"{len(cohort):,} stays of {cohort.patients.nunique():,} patients; "
+        f"{_counted(len(cohort), 'stay')} of {_counted(cohort.patients.nunique(), 'patient')}; "
         f"{len(cohort.measurements):,} measurements of {len(cohort.features)} features",
         f"{labels.count():,} labelled; {labels.sum():,.0f} events ({labels.mean():.1%})"
         if labels.count()
@@ -150,3 +150,7 @@ def _cell(column: str, value: str | float) -> str:
 
 def _html_row(cells: list[str], tag: str) -> str:
     return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

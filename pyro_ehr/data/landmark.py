@@ -70,8 +70,6 @@ def at_landmark(
         cohort.with_labels(np.where(cut_short, np.nan, positive)),
         population=f"{who}, still under observation and without the outcome at hour {start:g}"
         f"{OUTCOME_CLAUSE}{name} {period}.",
-        # A simulated risk belongs to the labels that have just been replaced.
-        truth=None if cohort.truth is None else cohort.truth.drop_vars("risk", errors="ignore"),
     )
     counts = {
         "stays with the event within the window": early.sum(),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import embedding, one_hot, pad
 
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.gp.solver import Solver
@@ -113,6 +113,10 @@ class _Group:
         self.factor = torch.linalg.cholesky_ex(covariance + torch.diag_embed(noise)).L
         self.to_steps = torch.take_along_dim(to_rows, last[:, None, None], 3)
         self.known_by = row[..., None] <= last[:, None]
+        self.rows_known = torch.arange(cell.shape[1], device=cell.device) <= last[..., None]
+        # [stay, row, slot] where each measurement lies in the group's sequences, when each starts with an empty place.
+        starts = torch.arange(len(cell), device=cell.device)[:, None, None] * (self.slots.shape[1] + 1)
+        self.places = starts + (cell >= 0).flatten(1).cumsum(1).view_as(cell) * (cell >= 0)
 
     def log_likelihood(self, values: Tensor) -> Tensor:
         log_determinant = self.factor.diagonal(dim1=-2, dim2=-1).log().sum(1)
@@ -120,13 +124,18 @@ class _Group:
         return -self.whitened(values).square().sum((1, 2)) / 2 - log_determinant - constant
 
     def mean_given(self, values: Tensor, causal: bool) -> Tensor:
-        """C K^-1 values, with K^-1 values for each prefix from the leading entries of e."""
-        whitened = self.whitened(values)[:, :, None]
-        whitened = whitened * self.known_by[..., None] if causal else whitened
-        solved = (self._inverse.mT @ whitened.flatten(2)).view(whitened.shape)
-        weighted = (self.to_steps[..., None] * solved[:, None]).flatten(1, 2)
-        mean = self.to_features.flatten(1, 2).mT @ weighted.flatten(2)
-        return mean.unflatten(2, weighted.shape[2:]).transpose(1, 2)
+        """C K^-1 values. For a prefix, K^-1 values = L^-T e is a running sum, with one term for each row."""
+        whitened = self.whitened(values)
+        if causal:
+            left, right = (
+                embedding(self.places, pad(part, (0, 0, 1, 0)).flatten(0, 1)) for part in (whitened, self._inverse)
+            )
+            terms = left.mT @ right
+            solved = (self.rows_known.to(terms.dtype) @ terms.flatten(2)).unflatten(2, terms.shape[2:])
+        else:
+            solved = (whitened.mT @ self._inverse)[:, None]
+        weighted = solved[:, None] * self.to_steps.mT.contiguous()[..., None, :]
+        return (weighted.flatten(2, 3) @ self.to_features).sum(1).unflatten(1, weighted.shape[2:4]).mT
 
     def explained_variance(self, causal: bool) -> Tensor:
         """[stay, time, feature] the squares of V, summed over each prefix."""

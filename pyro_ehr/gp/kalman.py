@@ -215,10 +215,12 @@ class KalmanSolver(Solver):
 
     def _process_of(self, state: Tensor) -> Tensor:
         """From [stay, state, column] to [stay, feature, column]."""
+        if self.blocks == 1:
+            return state
         return state.unflatten(1, (self.blocks, -1)).sum(1) if self.is_diagonal else self.read @ state
 
     def _read_covariance_of(self, excess: Tensor) -> Tensor:
-        return self._process_of(excess).add_(self.read_stationary)
+        return self._process_of(excess) + self.read_stationary
 
     def _variance_of(self, covariance: Tensor) -> Tensor:
         if self.is_diagonal:

@@ -87,12 +87,12 @@ class MultitaskGP(gpytorch.Module):
             return KalmanSolver(self, batch)
         # The solver factors one matrix over the measurements and one over the rows, of which each step has one or more.
         size, rows = batch.rows.sizes.max(), batch.rows.cell.shape[1]
-        if max(size, rows) > MAX_FACTORED or size * batch.values[0].numel() > MAX_CROSS_ENTRIES:
+        if max(size, rows) > MAX_FACTORED or size * rows * self.features > MAX_CROSS_ENTRIES:
             raise LimitError(
                 f"a stay of {size:,} measurements over {batch.steps:,} steps is too large for a kernel that is not "
                 f"Matern (limits: {MAX_FACTORED:,} measurements; {MAX_FACTORED:,} steps and sampling times; "
-                f"{MAX_CROSS_ENTRIES:,} for measurements x steps x features); use kernel='ou' or 'matern52', a longer "
-                "step, or a shorter window"
+                f"{MAX_CROSS_ENTRIES:,} for the product of the two and the features); use kernel='ou' or "
+                "'matern52', a longer step, or a shorter window"
             )
         return CholeskySolver(self, batch)
 

@@ -1,6 +1,7 @@
 """One run of the VRNN's recurrence over a batch, which the guide takes and the model reuses."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -90,12 +91,13 @@ class Rollout:
         """What the data say at the step to come."""
         if not self._by_step:
             self._by_step = list(map(Given._make, zip(*(part.unbind(1) for part in self._given), strict=True)))
-        return self._by_step[len(self)]
+        given = self._by_step[len(self)]
+        return Given._make(_wider(part, (), self.particles) for part in given) if self.particles else given
 
     @property
     def evidence(self) -> Tensor:
         """F^x of eq. 4 for the step to come."""
-        return self.given.evidence
+        return _wider(self._given[-1][:, len(self)], (), self.particles) if self.particles else self.given.evidence
 
     @property
     def alive(self) -> Alive:
@@ -188,12 +190,15 @@ class Rollout:
         if particles == self.particles:
             return
 
-        def wider(part: Tensor) -> Tensor:
-            split = part.unflatten(-2, (*[1] * (len(particles) - len(self.particles)), *self.particles, -1))
-            return split.expand(*part.shape[:-2], *particles, *split.shape[-2:]).flatten(part.dim() - 2, -2)
-
-        self._given, self._by_step = tuple(map(wider, self._given)), []  # type: ignore[assignment]
+        wider = partial(_wider, old=self.particles, new=particles)
         self.steps = [Step._make(map(wider, step)) for step in self.steps]
         copies = torch.arange(0, math.prod(particles) * len(self.batch), len(self.first[0]), device=self.first.device)
         self._alive = [(copies[:, None] + rows).flatten() if isinstance(rows, Tensor) else rows for rows in self._alive]
         self.first, self.particles = wider(self.first), tuple(particles)
+
+
+def _wider(part: Tensor, old: tuple[int, ...], new: tuple[int, ...]) -> Tensor:
+    """From [lane, stays of the `old` particles, channel] to the same for the `new` ones."""
+    lanes, _, channels = part.shape
+    split = part.unflatten(1, (*[1] * (len(new) - len(old)), *old, -1))
+    return split.expand(lanes, *new, split.shape[-2], channels).flatten(1, -2)

@@ -89,7 +89,7 @@ def test_the_output_is_checked_before_training(fails, monkeypatch, options, expe
 def test_the_advice_in_an_error_can_be_pasted(fails, succeeds, table, advice):
     Path("table.csv").write_text(table)
     assert advice in fails("describe table.csv --window 6h")
-    assert succeeds(f"describe table.csv --window 6h {advice}").startswith("1 stays")
+    assert succeeds(f"describe table.csv --window 6h {advice}").startswith("1 stay of")
 
 
 @pytest.mark.parametrize(

@@ -169,3 +169,10 @@ def test_bad_durations(duration):
 
 def test_a_step_includes_its_end():
     assert step_index([0, 0.1, 0.1 + 0.2, 0.31], 0.1).tolist() == [0, 0, 2, 3]
+
+
+def test_other_labels_take_the_old_outcome_out_of_the_population():
+    cohort = Cohort.from_arrays(np.ones((3, 2, 1)), labels=[0, 1, 1], population="Adults; the outcome is death.")
+    assert cohort.with_labels([1, 1, 0]).population == "Adults."
+    for fewer in (None, [0, np.nan, 1]):
+        assert cohort.with_labels(fewer).population == cohort.population

@@ -93,7 +93,7 @@ def peers_at(count):
     cohort, path = stays(count), as_table(count)
     inputs = {name: part[:count] for name, part in peers.arrays(stays(max(count, 200)))[0].items()}
     brits = partial(peers.brits, inputs["X"].shape[-1], epochs=1)
-    peer, risk = brits(), np.random.default_rng(0).random(count)
+    peer, risk = brits(batch_size=peers.PREDICTION_BATCH), np.random.default_rng(0).random(count)
     works = {
         "read_table": lambda: datasets.read_table(path, end="end", window="48h"),
         "read_csv": lambda: pd.read_csv(path),

@@ -14,27 +14,20 @@ SHARES = (0.05, 0.1)
 
 
 class Fold(NamedTuple):
-    """Cohorts of hourly means alone. Every method gets these very stays, and the same hidden cells."""
+    """Cohorts of hourly means alone, winsorised as in the paper. Every method gets these, and the same hidden cells."""
 
     train: Cohort
     validation: Cohort
     test: Cohort
 
     def on_scale(self, values):
-        """The paper's scale: winsorised at the training stays' 2nd and 98th percentiles, then standardised."""
-        return (values.clip(*self._bounds()) - self._moment(np.nanmean)) / self.spread()
+        return (values - np.nanmean(grid(self.train), (0, 1))) / self.spread()
 
     def spread(self):
-        return self._moment(np.nanstd)
-
-    def _bounds(self):
-        return np.nanpercentile(grid(self.train), [2, 98], axis=(0, 1))
-
-    def _moment(self, statistic):
-        return statistic(grid(self.train).clip(*self._bounds()), (0, 1))
+        return np.nanstd(grid(self.train), (0, 1))
 
     def scores(self, share, risk=None, filled=None, uncertainty=None):
-        """Of a method's results for `hiding(self.test, share)`; `filled` and `uncertainty` are on the paper's scale."""
+        """Of a method's results for `hiding(self.test, share)`; `filled` and `uncertainty` are standardised."""
         row = {} if risk is None else {name: ranking(self.test.labels, risk)[name] for name in ("AUROC", "AUPRC")}
         if filled is not None:
             hidden = hidden_cells(self.test, share)
@@ -57,15 +50,20 @@ def hidden_cells(cohort, share):
 
 @cache
 def hiding(cohort, share):
-    shown = np.where(hidden_cells(cohort, share), np.nan, grid(cohort))
-    return Cohort.from_arrays(shown, cohort.features, cohort.labels.to_numpy())
+    return _like(cohort, np.where(hidden_cells(cohort, share), np.nan, grid(cohort)))
 
 
 @cache
 def fold(number):
     whole = hiding(challenge("a"), 0)
     numbers = fold_numbers(whole.patients, whole.labels, 5, seed=0)
-    return Fold(*whole.select(numbers != number).split(0.15, number), whole.select(numbers == number))
+    parts = *whole.select(numbers != number).split(0.15, number), whole.select(numbers == number)
+    bounds = np.nanpercentile(grid(parts[0]), [2, 98], axis=(0, 1))
+    return Fold(*(_like(part, grid(part).clip(*bounds)) for part in parts))
+
+
+def _like(cohort, values):
+    return Cohort.from_arrays(values, cohort.features, cohort.labels.to_numpy())
 
 
 def summary(rows):

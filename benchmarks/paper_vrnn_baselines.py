@@ -16,8 +16,17 @@ from masked_folds import SHARES, fold, grid, hiding, summary
 from sklearn.impute import KNNImputer
 from torch import nn
 
-EPOCHS, IMPUTER_EPOCHS, PATIENCE = 80, 40, 5
-SIZES = {"n_steps": 48, "n_features": 35, "batch_size": 64, "epochs": EPOCHS, "patience": PATIENCE, "device": "cpu"}
+# The epochs and patience of the paper's preset. PyPOTS's slower networks get less of both.
+EPOCHS, PATIENCE = 80, 20
+IMPUTER_EPOCHS, PYPOTS_PATIENCE = 40, 5
+SIZES = {
+    "n_steps": 48,
+    "n_features": 35,
+    "batch_size": 64,
+    "epochs": EPOCHS,
+    "patience": PYPOTS_PATIENCE,
+    "device": "cpu",
+}
 SAITS = {"n_layers": 2, "d_model": 64, "n_heads": 4, "d_k": 16, "d_v": 16, "d_ffn": 128, "dropout": 0.1}
 
 

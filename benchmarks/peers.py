@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 
 logger.setLevel(logging.ERROR)
 __all__ = ["Adam", "classification", "imputation"]
+# BRITS predicts fastest in large batches.
+PREDICTION_BATCH = 1024
 
 
 def arrays(train, *others, hours=48):

@@ -88,7 +88,7 @@ def draws(cohort=None, device="cpu"):
 
 def predict(cohort=None, device="cpu"):
     cohort = stays(1024, cohort)
-    peer, inputs = peers.brits(device=device), peers.arrays(cohort)[0]
+    peer, inputs = peers.brits(device=device, batch_size=peers.PREDICTION_BATCH), peers.arrays(cohort)[0]
     works = {"BRITS": lambda: peer.predict({"X": inputs["X"]})}
     for kind in MODELS:
         posterior = Posterior(*(part.to(device) for part in build(kind, cohort)))

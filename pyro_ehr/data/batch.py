@@ -78,7 +78,7 @@ class Batch(_Tensors):
         seed: for randomness that model and guide must share, such as dropout.
         query: "objective" in training; otherwise the one result that `Posterior` wants.
         terms: the terms of the objective to score, or None for all.
-        joined: whether model and guide are unchanged, so that the latents of all steps may share one site.
+        is_stock: whether model and guide are unchanged, which allows shortcuts such as one site for all steps.
         cache: results of frozen parts, which `fit` keeps between epochs and `Posterior` between runs.
         memory: set when a stay is followed live.
     """
@@ -99,7 +99,7 @@ class Batch(_Tensors):
     seed: int = 0
     query: Query = "objective"
     terms: frozenset[str] | None = None
-    joined: bool = False
+    is_stock: bool = False
     cache: dict[str, Any] | None = None
     memory: Memory | None = None
 

@@ -61,8 +61,10 @@ class Grid:
         if own_times:
             scaled = schema.scaling.to_model(measurements.value, measurements.series)
             order = np.lexsort((scaled, measurements.series, measurements.time, step))
+            order = order[schema.scaling.learned[measurements.series[order]]]
             self._pack(step[order], measurements.series[order], measurements.time[order], scaled[order])
         else:
+            cells = cells[schema.scaling.learned[cells % width]]
             self._pack(cells // width, cells % width, None, None)
 
     @classmethod
@@ -94,7 +96,8 @@ class Grid:
     def batch(self, positions: NDArray[np.intp]) -> Batch:
         index, valid = self.steps.index(positions)
         row_index, real = self._rows.index(positions)
-        counts, labels, tensor = self.counts[index] * valid[..., None], self.labels[positions], torch.from_numpy
+        counts = self.counts[index] * (valid[..., None] & self.schema.scaling.learned)
+        labels, tensor = self.labels[positions], torch.from_numpy
         cell = np.where(real[..., None], self._row_cell[row_index], -1)
         rows = Rows(
             gap=tensor(self._row_gap[row_index] * real),
@@ -145,9 +148,11 @@ class Grid:
 
     def groups_within(self, steps: int, stays: int) -> list[NDArray[np.intp]]:
         """Share all stays out into groups of like length, of at most `stays`, and `steps` steps with their padding."""
-        order, groups = np.lexsort((-self._rows.sizes, -self.lengths)), []
+        # At their own times, a stay's measurements may take far more rows than it has steps.
+        work = np.maximum(self.lengths, self._rows.sizes // 2)
+        order, groups = np.lexsort((-self._rows.sizes, -work)), []
         while len(order):
-            size = np.clip(steps // self.lengths[order[0]], 1, stays)
+            size = np.clip(steps // work[order[0]], 1, stays)
             groups.append(order[:size])
             order = order[size:]
         return groups

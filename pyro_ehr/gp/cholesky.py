@@ -61,7 +61,7 @@ class CholeskySolver(Solver):
         return self._mean_given(self.value[..., None], causal)[..., 0]
 
     def variance(self, causal: bool) -> Tensor:
-        at_ends = self._at_step_ends(self.in_time.diagonal(dim1=-2, dim2=-1).mT).to(self.value.dtype)
+        at_ends = self.at_step_ends(self.in_time.diagonal(dim1=-2, dim2=-1).mT).to(self.value.dtype)
         prior = at_ends @ self.in_features.diagonal(dim1=-2, dim2=-1)
         explained = self._join([group.explained_variance(causal) for group in self.groups])
         return (prior - explained).clamp(min=1e-6)
@@ -69,10 +69,6 @@ class CholeskySolver(Solver):
     def _mean_given(self, values: Tensor, causal: bool) -> Tensor:
         pairs = zip(self.groups, self._split(values), strict=True)
         return self._join([group.mean_given(value, causal) for group, value in pairs])
-
-    def _whitened(self, values: Tensor) -> Tensor:
-        by_group = [group.whitened(value) for group, value in zip(self.groups, self._split(values), strict=True)]
-        return self._join([pad(part, (0, 0, 0, by_group[0].shape[1] - part.shape[1])) for part in by_group])
 
     def _prior_paths(self, noise: Tensor) -> Tensor:
         jitter = JITTER * torch.eye(self.in_time.shape[-1], dtype=self.in_time.dtype, device=noise.device)
@@ -121,11 +117,11 @@ class _Group:
     def log_likelihood(self, values: Tensor) -> Tensor:
         log_determinant = self.factor.diagonal(dim1=-2, dim2=-1).log().sum(1)
         constant = self.present.sum(1).to(values.dtype) * math.log(2 * math.pi) / 2
-        return -self.whitened(values).square().sum((1, 2)) / 2 - log_determinant - constant
+        return -self._whitened(values).square().sum((1, 2)) / 2 - log_determinant - constant
 
     def mean_given(self, values: Tensor, causal: bool) -> Tensor:
         """C K^-1 values. For a prefix, K^-1 values = L^-T e is a running sum, with one term for each row."""
-        whitened = self.whitened(values)
+        whitened = self._whitened(values)
         if causal:
             left, right = (
                 embedding(self.places, pad(part, (0, 0, 1, 0)).flatten(0, 1)) for part in (whitened, self._inverse)
@@ -149,6 +145,6 @@ class _Group:
         identity = torch.eye(self.factor.shape[-1], dtype=self.factor.dtype, device=self.factor.device)
         return torch.linalg.solve_triangular(self.factor, identity, upper=False)
 
-    def whitened(self, values: Tensor) -> Tensor:
+    def _whitened(self, values: Tensor) -> Tensor:
         packed = torch.take_along_dim(values.flatten(1, 2), self.slots[..., None], 1)
         return torch.linalg.solve_triangular(self.factor, packed, upper=False)

@@ -1,6 +1,7 @@
 """The exact solver for Matern kernels, linear in time."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -77,23 +78,24 @@ class KalmanSolver(Solver):
     def mean(self, causal: bool) -> Tensor:
         self._filter_covariance(for_smoothing=not causal)
         mean, innovations = self._filtered_data
-        return self._at_step_ends(mean if causal else mean + self._smoothing_of_means(innovations))[..., 0]
+        return self.at_step_ends(mean if causal else mean + self._smoothing_of_means(innovations))[..., 0]
 
     def variance(self, causal: bool) -> Tensor:
         self._filter_covariance(for_smoothing=not causal)
         diagonals = self._diagonals or list(map(self._variance_of, self._excesses))
         variance = torch.stack(diagonals, 1) + (self.read_stationary * self.read).sum(1)
         variance = variance if causal else variance - self._smoothing_of_variances()
-        return self._at_step_ends(variance).clamp(min=1e-6)
+        return self.at_step_ends(variance).clamp(min=1e-6)
+
+    def whitened(self, values: Tensor) -> Tensor:
+        """L^-1 values, with K = L L': from [stay, row, slot, column] to [stay, row * slot, column]."""
+        self._filter_covariance()
+        return torch.cat([innovation for innovation, _ in self._filter_steps(values, None)], 1)
 
     def _mean_given(self, values: Tensor, causal: bool) -> Tensor:
         self._filter_covariance(for_smoothing=not causal)
         mean, innovations, _ = self._filter_means(values, None)
-        return self._at_step_ends(mean if causal else mean + self._smoothing_of_means(innovations))
-
-    def _whitened(self, values: Tensor) -> Tensor:
-        self._filter_covariance()
-        return torch.cat(self._filter_means(values, None)[1], 1)
+        return self.at_step_ends(mean if causal else mean + self._smoothing_of_means(innovations))
 
     def _prior_paths(self, noise: Tensor) -> Tensor:
         # An infinite first gap starts each path from the stationary law.
@@ -166,15 +168,21 @@ class KalmanSolver(Solver):
 
     def _filter_means(self, values: Tensor, state: Tensor | None) -> tuple[Tensor, list[Tensor], Tensor]:
         """The filtered process [stay, row, feature, draw], each row's whitened innovations, and the last state."""
+        means, innovations = [], []
+        for innovation, after in self._filter_steps(values, state):
+            innovations.append(innovation)
+            means.append(self._process_of(after))
+        return torch.stack(means, 1), innovations, after
+
+    def _filter_steps(self, values: Tensor, state: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each row's whitened innovations, and the state after it."""
         if state is None:
             state = values.new_zeros(len(values), self.read.shape[1], values.shape[-1])
-        means, innovations = [], []
         for move, update, value in zip(self.moves, self._updates, values.unbind(1), strict=True):
             state = self._moved(move, state)
-            innovations.append(torch.bmm(update.whiten, _plus_product(value, update.select, state, -1)))
-            state = _plus_product(state, update.gain.mT, innovations[-1])
-            means.append(self._process_of(state))
-        return torch.stack(means, 1), innovations, state
+            innovation = torch.bmm(update.whiten, _plus_product(value, update.select, state, -1))
+            state = _plus_product(state, update.gain.mT, innovation)
+            yield innovation, state
 
     def _smoothing_of_means(self, innovations: list[Tensor]) -> Tensor:
         """[stay, row, feature, draw] what later rows add to each filtered mean."""

@@ -1,11 +1,11 @@
 """What both solvers offer: the GP conditioned on a batch of stays."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from pyro_ehr.data.batch import Batch
 
@@ -54,10 +54,6 @@ class Solver(ABC):
         """C K^-1 values: from [stay, row, slot, draw] to [stay, time, feature, draw]."""
 
     @abstractmethod
-    def _whitened(self, values: Tensor) -> Tensor:
-        """L^-1 values, with K = L L': from [stay, row, slot, column] to [stay, measurement, column]."""
-
-    @abstractmethod
     def _prior_paths(self, noise: Tensor) -> Tensor:
         """From standard normal [stay, row, state, draw] to the process at each row, [stay, row, feature, draw]."""
 
@@ -74,14 +70,14 @@ class Solver(ABC):
         simulated = paths.gather(2, self.feature[..., None].expand(-1, -1, -1, paths.shape[-1]))
         simulated = simulated + self.noise.sqrt()[..., None] * noise[:, :, :slots]
         residuals = (values[..., None] - simulated) * self.present[..., None]
-        return self._at_step_ends(paths) + self._mean_given(residuals, causal)
+        return self.at_step_ends(paths) + self._mean_given(residuals, causal)
 
     def prior_draws(self, noise: Tensor) -> Tensor:
         """As `draws`, given no data."""
         paths = self._prior_paths(_draws_last(noise)[:, :, self.value.shape[-1] :])
-        return _draws_first(self._at_step_ends(paths), noise)
+        return _draws_first(self.at_step_ends(paths), noise)
 
-    def _at_step_ends(self, by_row: Tensor) -> Tensor:
+    def at_step_ends(self, by_row: Tensor) -> Tensor:
         """From [stay, row, ...] to [stay, time, ...]."""
         last = self.rows.last
         first_rows = torch.arange(len(last), device=last.device)[:, None] * by_row.shape[1]
@@ -95,27 +91,12 @@ class Solver(ABC):
         """
         own, features = self.gp.likelihood.noise[:, None], self.gp.features
         deviations = self._drawn(noise[:, :, :-features], torch.zeros_like(self.value), causal=False)
-        deviations.addcmul_(own.sqrt(), self._at_step_ends(noise[:, :, -features:]))
-        return deviations.mul_((self.variance(causal=False)[..., None] + own).rsqrt())
+        deviations.addcmul_(own.sqrt(), self.at_step_ends(noise[:, :, -features:]))
+        return deviations.div_(self._measurement_spread[..., None])
 
-    def correlation(self, cells: Tensor) -> Tensor:
-        """[stay, cell, cell] of the same copula at `cells` [stay, cell], each step * features + feature.
-
-        For a few cells this is far cheaper than paths over the whole grid.
-        """
-        gp, times = self.gp, self.rows.gap.double().cumsum(1)
-        feature, at = cells % gp.features, self._at_step_ends(times).gather(1, cells // gp.features)[..., None]
-        first_rows = torch.arange(len(cells), device=cells.device)[:, None] * gp.features
-        cross, covariance = self.value.new_zeros(()), torch.diag_embed(gp.likelihood.noise[feature])
-        for kernel, in_features in zip(gp.time_kernels, gp.feature_covariances(), strict=True):
-            to_cells = in_features[feature].mT.flatten(0, 1)
-            to_rows = kernel(times[..., None], at).to_dense().to(cross.dtype)
-            cross = torch.addcmul(cross, to_rows[:, :, None], embedding(first_rows[..., None] + self.feature, to_cells))
-            covariance += kernel(at).to_dense().to(cross.dtype) * embedding(first_rows + feature, to_cells)
-        whitened = self._whitened(cross * self.present[..., None])
-        covariance -= whitened.mT @ whitened
-        scale = covariance.diagonal(dim1=1, dim2=2).rsqrt()
-        return covariance * scale[:, None] * scale[..., None]
+    @cached_property
+    def _measurement_spread(self) -> Tensor:
+        return (self.variance(causal=False) + self.gp.likelihood.noise).sqrt()
 
 
 def _draws_last(noise: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from pyro_ehr.data.batch import Batch
 from pyro_ehr.guides.base import Guide
 from pyro_ehr.models import VRNN
 from pyro_ehr.models.rollout import Rollout
-from pyro_ehr.nn.stacked import GaussianNet
+from pyro_ehr.nn.gaussian import GaussianNet
 
 
 class VRNNGuide(Guide):

@@ -18,10 +18,11 @@ from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.hiding import Pattern, hide_for_check
 from pyro_ehr.errors import DataError
-from pyro_ehr.inference import copula, risk
+from pyro_ehr.inference import risk
 from pyro_ehr.inference.calibration import Calibration
-from pyro_ehr.inference.imputation import Hidden, Imputed, batches, stay_rng
-from pyro_ehr.inference.pair import Pair, seeded, unchecked
+from pyro_ehr.inference.imputation import Hidden, Imputed, batches, stay_bits
+from pyro_ehr.inference.pair import Pair
+from pyro_ehr.inference.runtime import seeded, unchecked
 from pyro_ehr.nn.neighbours import previous_step
 from pyro_ehr.nn.quantiles import log_density
 
@@ -42,7 +43,7 @@ def choose_hidden(
     checked = np.isin(grid.schema.features, names) & grid.schema.scaling.learned
     measured = np.split((grid.counts > 0) & checked, grid.steps.starts[1:])
     return [
-        hide_for_check(cells, share, pattern, block, stay_rng(stay, seed, "hide"))
+        hide_for_check(cells, share, pattern, block, np.random.default_rng(stay_bits(stay, seed, "hide")))
         for cells, stay in zip(measured, stays, strict=True)
     ]
 
@@ -51,10 +52,11 @@ def check_measurements(
     pair: Pair, grid: Grid, stays: pd.Index, hidden: Hidden, draws: int, prior_draws: int, seed: int
 ) -> Groups:
     if not any(mask.any() for mask in hidden):
-        raise DataError("no measurement was hidden; raise hold_out or use more stays")
+        raise DataError(
+            "no measurement was hidden; raise hold_out, or use more stays or features that the model was trained on"
+        )
     scaling, parts = grid.schema.scaling, defaultdict(list)
-    needs_paths = max(map(np.count_nonzero, hidden)) > copula.FEW_CELLS
-    for batch in batches(pair, grid, draws if needs_paths else draws // 8, hidden):
+    for batch in batches(pair, grid, draws, hidden):
         imputed = Imputed(pair, batch)
         stay, time, feature = imputed.cells
         truth = grid.measured(batch.positions)[imputed.cells]
@@ -109,10 +111,11 @@ def check_outcomes(
         return drawn[:, 0, np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)]
 
     posterior, prior = np.empty((len(grid), draws)), np.empty((len(grid), prior_draws))
-    for group in grid.groups_within(*pair.core.capacity):
-        batch = pair.asking(grid.batch(group), "risk")
+    for group, batch in risk.batches(pair, grid, "risk"):
         posterior[group], prior[group] = calibration(chosen(batch, draws, True)), chosen(batch, prior_draws, False)
-    chance = np.stack([stay_rng(stay, seed, "outcome").random(draws + prior_draws) for stay in stays])
+    chance = np.stack(
+        [np.random.default_rng(stay_bits(stay, seed, "outcome")).random(draws + prior_draws) for stay in stays]
+    )
     groups = {
         "posterior": {"risk": expit(posterior)},
         "posterior_predictive": {"outcome": (chance[:, :draws] < expit(posterior)).astype(int)},
@@ -133,9 +136,9 @@ def _prior_measurements(pair: Pair, grid: Grid, hidden: Hidden, draws: int, seed
     with pair.evaluating(), seeded(seed, pair.core.device), unchecked():
         for batch in map(grid.batch, grid.groups_within(4 * steps // draws, stays)):
             blank = pair.core.place(replace(batch.asking("replicate"), values=torch.zeros_like(batch.values)))
-            with pyro.plate("draws", draws, dim=-2):
+            with pyro.plate("draws", draws, dim=-3):
                 drawn: Any = trace(pair.model).get_trace(blank).nodes["replicate"]["value"]
-            for position, stay in zip(batch.positions, drawn.movedim(0, -1).float().cpu().numpy(), strict=True):
+            for position, stay in zip(batch.positions, drawn[:, 0].movedim(0, -1).float().cpu().numpy(), strict=True):
                 by_position[position] = stay[hidden[position].nonzero()]
     return np.concatenate([by_position[position] for position in range(len(grid))])
 

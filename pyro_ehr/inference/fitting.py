@@ -18,8 +18,9 @@ from pyro_ehr.inference.calibration import require_both_outcomes
 from pyro_ehr.inference.checkpoints import Checkpoints
 from pyro_ehr.inference.distributed import team_on
 from pyro_ehr.inference.objective import Objective
-from pyro_ehr.inference.pair import Pair, Program, usable_device
+from pyro_ehr.inference.pair import Pair, Program
 from pyro_ehr.inference.posterior import HISTORY, Posterior
+from pyro_ehr.inference.runtime import usable_device
 from pyro_ehr.inference.training import Progress, StageRun
 from pyro_ehr.models.stage import Stage
 

@@ -22,21 +22,24 @@ from pyro_ehr.inference.arguments import tails
 from pyro_ehr.inference.pair import Pair
 from pyro_ehr.nn.quantiles import value_at
 
-CELLS_AT_ONCE = 100_000
-DRAWN_CELLS_AT_ONCE = 3_000_000
+NUMBERS_AT_ONCE = 20_000_000
+NUMBERS_FOR_A_CELL = 200
 DIMS = ("stay", "time", "feature")
 # The mask [time, feature] of each stay's hidden cells, in the order of the stays.
 Hidden = list[NDArray[np.bool_]]
 
 
-def stay_rng(stay: Any, seed: int, purpose: str) -> np.random.Generator:
+def stay_bits(stay: Any, seed: int, purpose: str) -> np.random.PCG64:
     """Randomness that is a stay's own, wherever it stands in whichever cohort."""
-    return np.random.default_rng(int.from_bytes(hashlib.sha256(f"{stay}|{seed}|{purpose}".encode()).digest()[:16]))
+    return np.random.PCG64(int.from_bytes(hashlib.sha256(f"{stay}|{seed}|{purpose}".encode()).digest()[:16]))
 
 
 def batches(pair: Pair, grid: Grid, draws: int, hidden: Hidden | None) -> Iterator[Batch]:
-    cells = min(CELLS_AT_ONCE, DRAWN_CELLS_AT_ONCE // max(draws, 1)) * (1 if pair.core.device.type == "cpu" else 16)
-    for batch in map(grid.batch, grid.groups_within(cells // len(grid.schema.features), pair.core.gp.stays_at_once)):
+    features = len(grid.schema.features)
+    most_cells = grid.lengths.max() * features if hidden is None else max(map(np.count_nonzero, hidden))
+    per_step = max(NUMBERS_FOR_A_CELL * features, copula.numbers_per_step(features, draws, int(most_cells)))
+    steps = NUMBERS_AT_ONCE * (1 if pair.core.device.type == "cpu" else 16) // per_step
+    for batch in map(grid.batch, grid.groups_within(steps, pair.core.gp.stays_at_once)):
         if hidden is None:
             yield batch
         else:
@@ -64,7 +67,7 @@ class Imputed:
 
     def draws(self, count: int, stays: pd.Index, seed: int) -> NDArray[np.float32]:
         """[target, draw]. Each cell keeps its own distribution, and the GP's posterior ties the cells together."""
-        generators = [stay_rng(stay, seed, "draws") for stay in stays[self.positions]]
+        generators = [stay_bits(stay, seed, "draws") for stay in stays[self.positions]]
         scores = copula.scores(self.model.solver(self.batch), self.batch, self.cells, generators, count)
         return self._in_units(value_at(self.knots, scores).float())
 
@@ -87,15 +90,16 @@ def impute(
     first = grid.lengths.min() - future if future else 0
     shape = len(grid), grid.lengths.max() - first, len(grid.schema.features)
     bands, observed = np.full((3, *shape), np.nan), np.zeros(shape, bool)
+    learned = torch.from_numpy(grid.schema.scaling.learned)
     samples = np.empty((draws, *shape), np.float32)
     for batch in batches(pair, grid, draws, hidden):
         wanted = batch.valid & (torch.arange(batch.steps) > (batch.last[:, None] - future if future else -1))
-        missing = wanted[..., None] & ~batch.mask & torch.from_numpy(grid.schema.scaling.learned)
+        missing = wanted[..., None] & ~batch.mask & learned
         batch = replace(batch, targets=missing.flatten().nonzero()[:, 0])
-        seen = (batch.mask & wanted[..., None]).numpy()
+        shown = wanted[..., None] & (batch.mask | ~learned)
+        measured = np.where(shown, grid.measured(batch.positions), np.nan)[:, first:]
         where = batch.positions, slice(batch.steps - first)
-        observed[where] = seen[:, first:]
-        bands[:, *where] = np.where(seen, grid.measured(batch.positions), np.nan)[:, first:]
+        observed[where], bands[:, *where] = ~np.isnan(measured), measured
         imputed = Imputed(pair, batch, "forecast" if future else "imputation")
         cells = batch.positions[imputed.cells[0]], imputed.cells[1] - first, imputed.cells[2]
         bands[:, *cells] = imputed.quantiles(interval).T

@@ -8,7 +8,8 @@ from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from torch import Tensor, nn
 
 from pyro_ehr.data.batch import Batch
-from pyro_ehr.inference.pair import Pair, unchecked
+from pyro_ehr.inference.pair import Pair
+from pyro_ehr.inference.runtime import unchecked
 
 
 class _WithoutIdleSites(Trace_ELBO):

@@ -1,6 +1,5 @@
 """A model and its guide, as users pass them: perhaps subclassed, wrapped in handlers or written by hand."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from pyro_ehr.data.batch import Batch, Query
 from pyro_ehr.errors import SettingError
 from pyro_ehr.guides import Guide
+from pyro_ehr.inference.runtime import seeded, unchecked
 from pyro_ehr.inference.shared_draws import SharedDraws
 from pyro_ehr.models import Model
 from pyro_ehr.nn.shortcuts import is_unpatched
@@ -80,8 +80,9 @@ class Pair:
                 vars(part)["training"] = True
 
     def asking(self, batch: Batch, query: Query) -> Batch:
-        """A batch for `run`, on the model's device. Runs on it share their work."""
-        return self.core.place(replace(batch.asking(query), joined=self.is_stock(), cache={}))
+        """A batch for `run`, on the model's device. Runs on it share their work, unless a change might reach that."""
+        is_stock = self.is_stock()
+        return self.core.place(replace(batch.asking(query), is_stock=is_stock, cache={} if is_stock else None))
 
     def run(self, batch: Batch, global_draws: int, guided: bool = True) -> dict[str, Tensor]:
         """The value of every site when the model is replayed against the guide, for many draws at once.
@@ -102,38 +103,3 @@ class Pair:
             if part._modules:
                 parts.extend(filter(partial(is_not, None), part._modules.values()))
         return parts
-
-
-def usable_device(name: str | torch.device | None) -> torch.device:
-    """By default a GPU where there is one; under torchrun, this process's own."""
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError as error:
-        raise SettingError(f"device={name!r} is not a device such as 'cpu' or 'cuda'") from error
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise SettingError(f"device={name!r} was asked for, but torch finds no GPU")
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    return device
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch for the block, and leave the user's random state as it was."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-        yield
-
-
-@contextmanager
-def unchecked() -> Iterator[None]:
-    """Skip the checks of distributions' arguments, each of which waits for a GPU."""
-    # Pyro would leave torch's own switch set like its own.
-    torch_checks = torch.distributions.Distribution._validate_args
-    try:
-        with pyro.validation_enabled(False):
-            yield
-    finally:
-        torch.distributions.Distribution.set_default_validate_args(torch_checks)

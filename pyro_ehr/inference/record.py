@@ -74,7 +74,7 @@ class Record:
         """One step, for an unchanged model. A `Grid` gives the same, and its packing would be a fifth of an update."""
         if self.model.settings.own_times:
             batch = self.model.place(self.grid(step, 1).batch(ONLY_STAY).asking("trajectory"))
-            return replace(batch, memory=memory, joined=True)
+            return replace(batch, memory=memory, is_stock=True)
         totals, counts = np.zeros((2, len(self._features)))
         given = np.zeros(len(self._treatments))
         for (is_treatment, _, name), value in self.steps.get(step, {}).items():
@@ -83,6 +83,7 @@ class Record:
             else:
                 totals[self._features[name]] += value
                 counts[self._features[name]] += 1
+        counts *= self.schema.scaling.learned
         empty, (seen,) = self._empty_step, counts.nonzero()
 
         def like(model: torch.Tensor, array: NDArray) -> torch.Tensor:
@@ -97,7 +98,7 @@ class Record:
             treatments=like(empty.treatments, given),
             rows=Rows(empty.rows.gap, cell, None, empty.rows.last, np.array([len(seen)])),
             memory=memory,
-            joined=True,
+            is_stock=True,
         )
 
 

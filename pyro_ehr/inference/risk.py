@@ -31,10 +31,9 @@ def log_odds_draws(pair: Pair, batch: Batch, guided: bool = True) -> NDArray[np.
     return draws
 
 
-def by_group(pair: Pair, grid: Grid, query: Query) -> Iterator[tuple[Batch, NDArray]]:
+def batches(pair: Pair, grid: Grid, query: Query) -> Iterator[tuple[NDArray, Batch]]:
     for group in grid.groups_within(*pair.core.capacity):
-        batch = grid.batch(group)
-        yield batch, log_odds_draws(pair, pair.asking(batch, query))
+        yield group, pair.asking(grid.batch(group), query)
 
 
 def summarise(draws: NDArray, interval: float) -> NDArray[np.float64]:
@@ -54,9 +53,10 @@ def summarise(draws: NDArray, interval: float) -> NDArray[np.float64]:
 def log_odds(pair: Pair, grid: Grid, query: Query, interval: float) -> NDArray[np.float64]:
     """[3, stay, step] as in `summarise`, with NaN after a stay's end. The query "risk" has one step."""
     result = np.full((3, len(grid), grid.lengths.max() if query == "trajectory" else 1), np.nan)
-    for batch, draws in by_group(pair, grid, query):
-        valid = batch.valid[:, : draws.shape[1]].numpy()
-        result[:, batch.positions, : draws.shape[1]] = np.where(valid, summarise(draws, interval), np.nan)
+    for group, batch in batches(pair, grid, query):
+        band = summarise(log_odds_draws(pair, batch), interval)
+        steps = np.arange(band.shape[-1])
+        result[:, group, : len(steps)] = np.where(steps < batch.lengths[:, None], band, np.nan)
     return result
 
 

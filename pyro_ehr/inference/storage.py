@@ -22,10 +22,12 @@ from pyro_ehr.files import PathLike, atomic_path
 from pyro_ehr.guides import Guide
 from pyro_ehr.guides.base import GUIDES
 from pyro_ehr.inference.calibration import Calibration
-from pyro_ehr.inference.pair import Pair, Program, seeded, usable_device
+from pyro_ehr.inference.pair import Pair, Program
+from pyro_ehr.inference.runtime import seeded, usable_device
 from pyro_ehr.models import Model
 from pyro_ehr.models.base import MODELS, registered_name
 from pyro_ehr.nn.outcome import OutcomeLoss
+from pyro_ehr.nn.shortcuts import is_unpatched
 
 FORMAT = 1
 CONFIG, WEIGHTS, CHECKSUM = "config.json", "weights.safetensors", "sha256"
@@ -154,7 +156,7 @@ def _outline(pair: Pair) -> list[Any]:
     ]
     for name, part in pair.modules.named_modules():
         attributes = {key: value for key, value in vars(part).items() if _is_plain(key, value)}
-        outline.append((name, type(part), attributes, len(part._forward_hooks), len(part._forward_pre_hooks)))
+        outline.append((name, type(part), attributes, is_unpatched(part)))
     return outline
 
 

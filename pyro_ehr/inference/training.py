@@ -18,7 +18,7 @@ from pyro_ehr.data.hiding import hide_for_training
 from pyro_ehr.errors import TrainingError
 from pyro_ehr.inference.distributed import Team
 from pyro_ehr.inference.objective import Objective
-from pyro_ehr.inference.pair import seeded
+from pyro_ehr.inference.runtime import seeded
 from pyro_ehr.models.stage import Stage
 
 Weighted = tuple[Batch, float]
@@ -137,7 +137,7 @@ class StageRun:
         rng = self._random(2, key, self.team.rank)
         for own, weight in map(self.team.share, groups):
             batch = hide_for_training(grid.batch(own), rng, self.stage.hide_rate, self.stage.hide_gaps)
-            batch = replace(batch, terms=terms, joined=self.objective.is_stock, cache={} if cached else None)
+            batch = replace(batch, terms=terms, is_stock=self.objective.is_stock, cache={} if cached else None)
             yield self.model.place(batch), weight
 
     def _epoch(self, epoch: int) -> Iterable[Weighted]:

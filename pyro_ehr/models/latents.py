@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyro
 import torch
+from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.models.rollout import Rollout
-from pyro_ehr.models.sites import AlreadyDrawn, plate_shape, unchecked_normal
+from pyro_ehr.models.sites import plate_shape, unchecked_normal
 from pyro_ehr.models.step_normal import Steps
-from pyro_ehr.nn.shortcuts import threads_for
+from pyro_ehr.nn.threads import threads_for
 
 if TYPE_CHECKING:
     from pyro_ehr.models.vrnn import VRNN
@@ -31,15 +32,15 @@ def from_proposal(model: "VRNN", batch: Batch, propose: Proposal, encoder: nn.Mo
     rollout, taken, for_result = Rollout(model, batch), [], batch.query != "objective"
     _HANDOVER[:] = [rollout]
     with elbo_weight(model):
-        if for_result and batch.joined and not batch.memory:
+        if for_result and batch.is_stock and not batch.memory:
             return _advance_on_noise(rollout, propose)
         if not for_result and encoder and len(plate_shape()) == 1 and rollout.transition.can_fuse(encoder):
             *taken, latents = rollout.run_fused(encoder)
-            if batch.joined:
-                with AlreadyDrawn([latents]):
+            if batch.is_stock:
+                with _AlreadyDrawn([latents]):
                     return _sample_all_steps(batch, *taken)
             rollout.latents = list(latents.unbind(-2))
-        with AlreadyDrawn(rollout.latents):
+        with _AlreadyDrawn(rollout.latents):
             _sample_each_step(rollout, taken, lambda: map(rollout.as_site, propose(rollout)))
 
 
@@ -49,9 +50,9 @@ def from_prior(model: "VRNN", batch: Batch) -> Rollout:
     if rollout is None or (rollout.model, rollout.batch, rollout.with_gradient) != wanted:
         rollout = Rollout(model, batch)
     with elbo_weight(model):
-        if batch.joined and rollout.fused:
+        if batch.is_stock and rollout.fused:
             _sample_all_steps(batch, *rollout.priors())
-        elif not (batch.joined and batch.query != "objective" and len(rollout)):
+        elif not (batch.is_stock and batch.query != "objective" and len(rollout)):
             _sample_each_step(rollout, rollout.priors() if len(rollout) else [], rollout.next_prior)
     return rollout
 
@@ -77,10 +78,23 @@ def _sample_all_steps(batch: Batch, mean: Tensor, scale: Tensor) -> None:
 
 
 def _advance_on_noise(rollout: Rollout, propose: Proposal) -> None:
-    """A result needs no densities, so one site draws the very noise that the sites of all steps would get."""
+    """A result needs no densities, so one site draws all steps' noise. Named "z", it gets that of z_0, z_1, ..."""
     zeros = rollout.first.new_zeros(rollout.batch.steps, rollout.model.lanes, rollout.model.settings.latent_size)
     noise = pyro.sample("z", unchecked_normal(zeros, 1.0).to_event(3))
     with threads_for(rollout.first):
         for own in noise.unbind(-3):
             mean, scale = map(rollout.as_site, propose(rollout))
             rollout.advance(torch.addcmul(mean, scale, own))
+
+
+class _AlreadyDrawn(Messenger):
+    """Give sites, in turn, the values that were already drawn for them. An outer handler may still replace one."""
+
+    def __init__(self, values: list[Tensor]) -> None:
+        super().__init__()
+        self.values, self.used = values, 0
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["value"] is None and self.used < len(self.values):
+            msg["value"], msg["done"] = self.values[self.used], True
+        self.used += 1

@@ -164,7 +164,7 @@ class MGPMS(Model):
         return [first, *emission, replace(risk, frozen=(self.gp,), reuse=1_000_000)]
 
     def estimate(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        mean, spread = _mean_and_spread(self.gp.condition(batch))
+        mean, spread = _mean_and_spread(self.solver(batch))
         return mean, spread
 
     def diagnostics(self, batch: Batch, sites: Mapping[str, Tensor]) -> dict[str, tuple[tuple[str, ...], Tensor]]:

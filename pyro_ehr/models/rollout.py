@@ -33,7 +33,8 @@ class Rollout:
 
     def __init__(self, model: "VRNN", batch: Batch) -> None:
         self.model, self.batch, self.with_gradient = model, batch, torch.is_grad_enabled()
-        self.transition = Transition(model, is_stock=batch.joined and batch.steps > 1)
+        # Plain views of the parts take longer to make than one step saves.
+        self.transition = Transition(model, is_stock=batch.is_stock and batch.steps > 1)
         self.latents: list[Tensor] = []
         self.steps: list[Step] = []
         self.fused: dict[str, Tensor] = {}

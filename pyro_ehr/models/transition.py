@@ -5,16 +5,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pyro_ehr.nn.gru_u import Filler, GRUCell, UncertaintyAttention
-from pyro_ehr.nn.shortcuts import is_unpatched, plain_view, threads_for
-from pyro_ehr.nn.stacked import Alive, GaussianNet, StackedBatchNorm, StackedLinear
+from pyro_ehr.nn.gaussian import GaussianNet
+from pyro_ehr.nn.gru_u import Filler, GRUCell, OtherFeatures, UncertaintyAttention
+from pyro_ehr.nn.shortcuts import is_unpatched, plain_view
+from pyro_ehr.nn.stacked import Alive, StackedBatchNorm, StackedLinear
 from pyro_ehr.nn.tape import Tape, tanh_gradient
+from pyro_ehr.nn.threads import threads_for
 
 if TYPE_CHECKING:
     from pyro_ehr.models.vrnn import VRNN
 
 _PARTS = ("latent_features", "decoder", "filler", "value_features", "attention", "cell")
-_WITH_BACKWARD = (Filler, GRUCell, UncertaintyAttention, GaussianNet, StackedBatchNorm, StackedLinear, nn.ModuleList)
+_WITH_BACKWARD = (
+    Filler,
+    OtherFeatures,
+    GRUCell,
+    UncertaintyAttention,
+    GaussianNet,
+    StackedBatchNorm,
+    StackedLinear,
+    nn.ModuleList,
+)
 
 
 class Given(NamedTuple):

@@ -14,10 +14,10 @@ from pyro_ehr.data.schema import Schema
 from pyro_ehr.gp import MultitaskGP, time_kernels
 from pyro_ehr.models import latents
 from pyro_ehr.models.base import Model
+from pyro_ehr.models.measured import Measured
 from pyro_ehr.models.rollout import Rollout
 from pyro_ehr.models.settings import Settings
 from pyro_ehr.models.sites import (
-    Measured,
     normal_draw,
     per_stay,
     plate_shape,
@@ -28,10 +28,11 @@ from pyro_ehr.models.stage import Stage, emission_stages, risk_stage
 from pyro_ehr.models.transition import Transition
 from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.emission import at_targets
+from pyro_ehr.nn.gaussian import GaussianNet
 from pyro_ehr.nn.gru_u import Filler, GRUCell, UncertaintyAttention
 from pyro_ehr.nn.outcome import OutcomeLoss
 from pyro_ehr.nn.risk import Embedding, StepReadout
-from pyro_ehr.nn.stacked import GaussianNet, StackedLinear
+from pyro_ehr.nn.stacked import StackedLinear
 from pyro_ehr.nn.summaries import Summaries, at_steps
 
 

@@ -30,6 +30,19 @@ class GaussianEmission(nn.Module):
         return gaussian_knots(at_targets(mean, batch), at_targets(scale, batch))
 
 
+class _FromOthers(nn.Linear):
+    """Several linear functions for each feature, of all the features but itself."""
+
+    others: Tensor
+
+    def __init__(self, features: int, lines: int) -> None:
+        super().__init__(features, features * lines)
+        self.register_buffer("others", (1 - torch.eye(features)).repeat_interleave(lines, 0), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight * self.others, self.bias)
+
+
 class PanelRegression(nn.Module):
     """Each feature as a linear function of the others at its step, corrected by how that missed in this very stay.
 
@@ -38,18 +51,16 @@ class PanelRegression(nn.Module):
 
     LINES = 2
     ANCHORS, FACTS = 2 * LINES, 4 * LINES
-    others: Tensor
 
     def __init__(self, features: int) -> None:
         super().__init__()
-        self.lines = nn.Linear(features, features * self.LINES)
-        self.register_buffer("others", (1 - torch.eye(features)).repeat_interleave(self.LINES, 0), persistent=False)
+        self.lines = _FromOthers(features, self.LINES)
         with torch.no_grad():
             self.lines.weight.mul_(0.1)
 
     def forward(self, filled: Tensor, batch: Batch, around: Surroundings) -> tuple[Tensor, Tensor]:
         """From `filled` [..., stay, time, feature] to more anchors and facts [..., target, channel]."""
-        fitted = F.linear(filled, self.lines.weight * self.others, self.lines.bias).unflatten(-1, (-1, self.LINES))
+        fitted = self.lines(filled).unflatten(-1, (-1, self.LINES))
         mask = batch.mask[..., None].to(filled.dtype)
         misses, count = (batch.values[..., None] - fitted) * mask, mask.sum(-3, keepdim=True).clamp(min=1)
         usual = misses.sum(-3, keepdim=True) / count

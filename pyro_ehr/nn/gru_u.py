@@ -10,21 +10,41 @@ from pyro_ehr.nn.stacked import StackedLinear
 from pyro_ehr.nn.tape import Tape, relu_gradient, sigmoid_gradient, tanh_gradient
 
 
+class OtherFeatures(StackedLinear):
+    """Eq. 11: each feature as a linear function of the others."""
+
+    off_diagonal: Tensor
+
+    def __init__(self, lanes: int, features: int) -> None:
+        super().__init__(lanes, features, features)
+        self.register_buffer("off_diagonal", 1 - torch.eye(features), persistent=False)
+
+    def forward(self, x: Tensor, tape: Tape | None = None) -> Tensor:
+        weight = self.weight * self.off_diagonal
+        if tape:
+            tape.save((x, weight))
+        return torch.baddbmm(self.bias, x, weight)
+
+    def backward(self, gradient: Tensor, tape: Tape) -> Tensor:
+        x, weight = tape.take()
+        tape.add(self.bias, gradient)
+        tape.add_product(self.weight, x.mT, gradient).mul_(self.off_diagonal)
+        return torch.bmm(gradient, weight.mT)
+
+
 class Filler(nn.Module):
     """Eqs. 8-13: fill the missing cells from the decoder's mean, its decay over time and the other features."""
 
     CHANNELS = 5
-    off_diagonal: Tensor
 
     def __init__(self, lanes: int, features: int) -> None:
         super().__init__()
         self.decay = StackedLinear(lanes, features, features)
         self.blend = StackedLinear(lanes, 2 * features, features)
-        self.regression = StackedLinear(lanes, features, features)
+        self.regression = OtherFeatures(lanes, features)
         # Eq. 12's 1x1 convolution from two channels. It starts close to passing c_t on.
         self.mix = nn.Parameter(torch.tensor([1.0, 0.0]) + 0.1 * torch.randn(lanes, self.CHANNELS, 2))
         self.shift = nn.Parameter(0.1 * torch.randn(lanes, self.CHANNELS, 1))
-        self.register_buffer("off_diagonal", 1 - torch.eye(features), persistent=False)
 
     def prepare(self, mask: Tensor, gaps: Tensor) -> Tensor:
         """1 - beta_t (eqs. 8-9), from the mask and the time gaps of eq. 2."""
@@ -33,25 +53,22 @@ class Filler(nn.Module):
 
     def forward(self, mean: Tensor, values: Tensor, missing: Tensor, trust: Tensor, tape: Tape | None = None) -> Tensor:
         """x-hat of eq. 13. It uses c_t only at missing cells, where x-tilde is 0 and eq. 10 is `trust` * `mean`."""
-        regression = self.regression
-        weight = regression.weight * self.off_diagonal
-        pair = torch.stack([trust * mean, torch.baddbmm(regression.bias, mean, weight)], 1).flatten(2)
+        others = self.regression(mean, tape) if tape else self.regression(mean)
+        pair = torch.stack([trust * mean, others], 1).flatten(2)
         channels = torch.baddbmm(self.shift, self.mix, pair)
         combined = channels.amax(1, keepdim=True)
         if tape:
-            tape.save((mean, missing, trust, weight, pair, channels.sub_(combined).sign_().add_(1)))
+            tape.save((mean, missing, trust, pair, channels.sub_(combined).sign_().add_(1)))
         return torch.addcmul(values, missing, combined.view(mean.shape))
 
     def backward(self, gradient: Tensor, tape: Tape) -> tuple[Tensor, Tensor]:
         """The gradients of `mean` and `trust`."""
-        mean, missing, trust, weight, pair, chosen = tape.take()
-        of_channels, regression = chosen * (gradient * missing).view(len(mean), 1, -1), self.regression
+        mean, missing, trust, pair, chosen = tape.take()
+        of_channels = chosen * (gradient * missing).view(len(mean), 1, -1)
         tape.add(self.shift, of_channels.sum(2, keepdim=True))
         tape.add_product(self.mix, of_channels, pair.mT)
         of_own, of_others = torch.bmm(self.mix.mT, of_channels).view(len(mean), 2, *mean.shape[1:]).unbind(1)
-        tape.add(regression.bias, of_others)
-        tape.add_product(regression.weight, mean.mT, of_others).mul_(self.off_diagonal)
-        return (of_own * trust).baddbmm_(of_others, weight.mT), of_own * mean
+        return self.regression.backward(of_others, tape).addcmul_(of_own, trust), of_own * mean
 
 
 class UncertaintyAttention(nn.Module):

@@ -1,14 +1,9 @@
-"""When a module may be run by a faster path, and how to run many small operations."""
+"""When a module may be run by a faster path."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-# Below this many numbers, waking other threads costs more than they save.
-SMALL = 2**15
 Part = TypeVar("Part", bound=nn.Module)
 
 
@@ -26,17 +21,3 @@ def plain_view(part: Part) -> Part:
     view = object.__new__(type(part))
     vars(view).update(vars(part) | part._parameters | part._buffers | children)
     return view
-
-
-@contextmanager
-def threads_for(state: Tensor) -> Iterator[None]:
-    """Run a time loop on one thread if its `state` is small."""
-    threads = torch.get_num_threads()
-    if threads == 1 or not state.is_cpu or state.numel() >= SMALL:
-        yield
-        return
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from pyro_ehr.data.batch import Memory
 from pyro_ehr.gp import cholesky
 from pyro_ehr.gp.cholesky import CholeskySolver
+from pyro_ehr.gp.correlation import correlation
 from pyro_ehr.gp.kalman import KalmanSolver
 
 MARKOV = ["ou", "matern32", "matern52", "ou+ou+ou", "matern52+ou+matern32"]
@@ -105,11 +106,13 @@ def test_prior_draws_and_the_copula(case_of, kernel):
     assert_close(mean, torch.zeros_like(mean))
 
 
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("kernel", ["ou", "ou+ou+ou"])
 @torch.no_grad()
-def test_the_copula_at_a_few_cells(solved):
-    case, solver = solved
+def test_the_copula_at_a_few_cells(case_of, kernel, data):
+    case = case_of(kernel, **DATA[data])
     cells = torch.tensor([[17, 0, 4, 5, 9], [11, 2, 3, 7, 0], [5, 4, 3, 1, 0], [0, 1, 2, 2, 2]])
-    found = solver.correlation(cells)
+    found = correlation(case.gp.condition(case.batch), cells)
     for stay, length in enumerate(case.batch.lengths):
         covariance = case.posterior(stay, list(range(length)))[1][cells[stay]][:, cells[stay]]
         covariance = covariance + case.gp.likelihood.noise[cells[stay] % 3].diag()

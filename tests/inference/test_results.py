@@ -8,7 +8,9 @@ from scipy.special import expit
 
 from pyro_ehr import Cohort
 from pyro_ehr.errors import DataError, LimitError
-from pyro_ehr.inference import Posterior, copula, load
+from pyro_ehr.gp.correlation import correlation
+from pyro_ehr.inference import Posterior, copula, imputation, load
+from pyro_ehr.inference.pair import Pair
 from pyro_ehr.inference.risk import summarise
 
 from .tiny import DEFAULTS, HOURS, TEST, TRAIN, assert_close, build, edited, fitted, quick_fit, simulated
@@ -149,6 +151,10 @@ def test_training_with_an_empty_stay_an_unmeasured_feature_and_some_labels_works
     posterior = quick_fit(*build(kind, cohort), cohort, epochs=1, validation=0.3)
     assert_all_work(posterior, cohort, never_seen=["pH"])
     assert_all_work(posterior, TEST.until("8h"), never_seen=["pH"])
+    without = edited(TEST, TEST.to_frame().query("feature != 'pH'"))
+    assert_close(*(posterior.trajectory(part.until("8h")) for part in (TEST, without)))
+    live = [posterior.monitor().update("1h", {"HR": 90} | more).risk for more in ({"pH": 7.2}, {})]
+    assert live[0] == pytest.approx(live[1], abs=1e-6)
     checked = posterior.posterior_predictive(TEST.until("8h"), hold_out=1, draws=2)["observed_data"]["feature"]
     assert set(checked.values) == set(TEST.until("8h").to_frame()["feature"]) - {"pH"}
     cases = posterior.posterior_predictive(cohort, draws=2)["observed_data"]["case"]
@@ -198,7 +204,7 @@ def test_results_survive_netcdf(kind, tmp_path):
         pd.testing.assert_index_equal(read.indexes["stay"], TEST.stays)
 
 
-@pytest.mark.parametrize("kind", ["vrnn", "mgp", "mgp-paper"])
+@pytest.mark.parametrize("kind", DEFAULTS)
 def test_both_ways_to_draw_give_one_joint_law(kind, monkeypatch):
     def ranks(few_cells):
         monkeypatch.setattr(copula, "FEW_CELLS", few_cells)
@@ -209,3 +215,23 @@ def test_both_ways_to_draw_give_one_joint_law(kind, monkeypatch):
     by_paths, by_matrix = ranks(0), ranks(10_000)
     assert np.triu(by_paths, 1).max() > 0.25
     np.testing.assert_allclose(by_paths, by_matrix, atol=0.08)
+
+
+def test_a_correlation_that_does_not_factor_gives_way_to_paths(monkeypatch):
+    posterior, cohort = fitted("mgp"), TEST.until("8h")
+    with monkeypatch.context() as patch:
+        patch.setattr(copula, "FEW_CELLS", 0)
+        by_paths = posterior.impute(cohort, draws=3)
+    monkeypatch.setattr(copula, "correlation", lambda *arguments: -correlation(*arguments))
+    assert_close(posterior.impute(cohort, draws=3), by_paths)
+
+
+def test_batches_of_draws_shrink_with_the_rows_that_measurements_take():
+    times = np.arange(1, 721) / 60
+    frame = pd.DataFrame({"stay": np.repeat(range(40), 720), "time": np.tile(times, 40), "feature": "HR"})
+    cohort = Cohort.from_frame(frame.assign(value=np.sin(frame.index)), step="1h")
+    sizes = {}
+    for own_times in (False, True):
+        pair = Pair(*build("mgp", cohort, own_times=own_times))
+        sizes[own_times] = max(map(len, imputation.batches(pair, pair.core.grid(cohort), 1000, None)))
+    assert sizes[True] < 20 < sizes[False]

@@ -165,3 +165,25 @@ def test_an_autoguide_over_the_weights(train):
     before = risk(posterior)
     guide.locs.weights.data[:, -1] += 1
     assert (risk(posterior) > before).all()
+
+
+def test_a_hook_on_any_layer_is_called(kind, train):
+    model, guide = build(kind)
+    parts = {name: part for name, part in nn.ModuleDict({"m": model, "g": guide}).named_modules() if "gp" not in name}
+    layers = {name: part for name, part in parts.items() if not any(part.children()) and list(part.parameters())}
+    called = set()
+    for name, layer in layers.items():
+        layer.register_forward_pre_hook(lambda *_, name=name: called.add(name))
+    train(model, guide)
+    assert called == set(layers)
+
+
+def test_the_prior_predictive_runs_a_changed_model_afresh():
+    class Counting(KINDS["mgpms"][0]):
+        def solver(self, batch):
+            asked.append(batch.query)
+            return super().solver(batch)
+
+    asked = []
+    Posterior(*build("mgpms", classes=(Counting, KINDS["mgpms"][1]))).posterior_predictive(cohort(), draws=2)
+    assert asked.count("risk") == 2

@@ -71,7 +71,7 @@ def test_a_training_step(kind, changes, joined):
     model, guide = on_meta(kind, **changes)
 
     def step(batch):
-        model_trace, guide_trace = traces(model, guide, replace(batch, joined=joined))
+        model_trace, guide_trace = traces(model, guide, replace(batch, is_stock=joined))
         (guide_trace.log_prob_sum() - model_trace.log_prob_sum()).backward()
 
     assert_no_traffic_in_the_time_loop(model, step)

@@ -57,7 +57,7 @@ def seeded_loss(elbo, model, guide, batch, program=None):
 @pytest.mark.parametrize("kind", VRNNS)
 def test_one_joined_site_equals_a_site_for_each_step(kind, elbo):
     model, guide, batch = in_double(kind, **EVERY_TERM)
-    joined = replace(batch, joined=True)
+    joined = replace(batch, is_stock=True)
     assert "z" in traces(model, guide, joined)[0]
     assert_close(seeded_loss(elbo, model, guide, joined), seeded_loss(elbo, model, guide, batch))
 

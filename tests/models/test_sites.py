@@ -5,7 +5,7 @@ import torch
 from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
-from pyro_ehr.models.sites import Measured
+from pyro_ehr.models.measured import Measured
 from pyro_ehr.models.step_normal import Steps
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from pyro_ehr.nn.shortcuts import is_unpatched, threads_for
+from pyro_ehr.nn.shortcuts import is_unpatched
+from pyro_ehr.nn.threads import threads_for
 
 
 @pytest.mark.parametrize(

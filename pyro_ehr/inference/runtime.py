@@ -1,0 +1,45 @@
+"""The device, seed and checks that a run uses, set without changing the user's own."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyro
+import torch
+
+from pyro_ehr.errors import SettingError
+
+
+def usable_device(name: str | torch.device | None) -> torch.device:
+    """By default a GPU where there is one; under torchrun, this process's own."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise SettingError(f"device={name!r} is not a device such as 'cpu' or 'cuda'") from error
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise SettingError(f"device={name!r} was asked for, but torch finds no GPU")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    return device
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch for the block, and leave the user's random state as it was."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    """Skip the checks of distributions' arguments, each of which waits for a GPU."""
+    # Pyro would leave torch's own switch set like its own.
+    torch_checks = torch.distributions.Distribution._validate_args
+    try:
+        with pyro.validation_enabled(False):
+            yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(torch_checks)

@@ -58,8 +58,8 @@ class Transition:
         self.recurrent, self.tape, self.taped = model.settings.latent == "vrnn", tape, [tape] if tape else []
 
     def can_fuse(self, encoder: nn.Module) -> bool:
-        """Whether every part is a stock one, whose `backward` matches its `forward`."""
-        return all(
+        """Whether every part is a stock one, whose `backward` matches its `forward`, and no hook watches it."""
+        return not nn.modules.module._has_any_global_hook() and all(
             type(part) in _WITH_BACKWARD and is_unpatched(part)
             for outer in (encoder, *self.parts)
             if outer

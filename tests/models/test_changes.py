@@ -8,6 +8,7 @@ import torch
 from gpytorch.kernels import RQKernel
 from pyro.infer.autoguide import AutoNormal
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from pyro_ehr.gp import MultitaskGP
 from pyro_ehr.inference import Posterior, fit
@@ -176,6 +177,13 @@ def test_a_hook_on_any_layer_is_called(kind, train):
         layer.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     train(model, guide)
     assert called == set(layers)
+
+
+def test_pytorchs_profiler_can_watch_training(kind, train):
+    with FlopCounterMode(display=False) as counter:
+        posterior = train(*build(kind))
+    assert counter.get_total_flops() > 0
+    assert np.isfinite(risk(posterior)).all()
 
 
 def test_the_prior_predictive_runs_a_changed_model_afresh():

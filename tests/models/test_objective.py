@@ -78,6 +78,18 @@ def test_reusing_the_guides_steps_equals_recomputing_them(kind):
     assert_close(reused, recomputed)
 
 
+def test_a_hook_on_all_modules_acts_like_one_on_the_part():
+    model, guide, batch = in_double("vrnn")
+
+    def halve(part, _, output):
+        return output / 2 if isinstance(part, type(model.cell)) else None
+
+    with torch.nn.modules.module.register_module_forward_hook(halve):
+        everywhere = seeded_loss(Trace_ELBO, model, guide, batch)
+    model.cell.register_forward_hook(halve)
+    assert_close(everywhere, seeded_loss(Trace_ELBO, model, guide, batch))
+
+
 @pytest.mark.parametrize(
     "changes",
     [

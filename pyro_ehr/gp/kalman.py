@@ -103,12 +103,15 @@ class KalmanSolver(Solver):
         in_time = self._block_diagonal([state_space.shock_factor(kernel, gaps) for kernel in self.gp.time_kernels])
         factors = zip(self.gp.feature_factors(), self.orders, strict=True)
         in_features = torch.stack([factor for factor, order in factors for _ in range(order)])
+        # Once for each stay, as a broadcast product would copy them anew in every row.
+        in_features = in_features.repeat(len(noise), 1, 1)
         if self.is_diagonal:
             in_time = in_time.diagonal(dim1=-2, dim2=-1)[..., None]
         state, paths = None, []
         # Row by row, as many draws of all rows would not fit a CPU's cache.
         for move, own_time, own_noise in zip(self.moves, in_time.unbind(1), noise.unbind(1), strict=True):
-            shock = (in_features @ own_noise.unflatten(1, (self.blocks, -1))).flatten(2)
+            shock = _plus_product(None, in_features, own_noise.reshape(*in_features.shape[:2], -1))
+            shock = shock.view(len(noise), self.blocks, -1)
             shock = (own_time * shock if self.is_diagonal else own_time @ shock).view(own_noise.shape)
             state = shock if state is None else self._moved(move, state) + shock
             paths.append(self._process_of(state))

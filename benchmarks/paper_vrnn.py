@@ -19,20 +19,23 @@ VARIANTS = {
     "cross-entropy": PAPER | {"focal_exponent": 0.0},
     "full-attention": PAPER | {"attention": "full"},
     "one-direction": PAPER | {"directions": 1},
+    "imputation-only": PAPER,
     "default": {},
 }
 
 
 def one_fold(variant, number):
     split = fold(number)
-    posterior = trained(f"paper-{variant}", "VRNN", split.train, number, VARIANTS[variant], validation=split.validation)
+    # The paper's Table II comes from a model that never saw the outcome.
+    train, validation = (part.with_labels(None) if variant == "imputation-only" else part for part in split[:2])
+    posterior = trained(f"paper-{variant}", "VRNN", train, number, VARIANTS[variant], validation=validation)
     main = posterior.history.query("stage == 'vrnn'").set_index("epoch")
     row = {"epochs": len(main), "best epoch": main["validation_loss"].idxmin()}
     for share in SHARES:
         shown = hiding(split.test, share)
         filled = posterior.impute(shown)
         deviation = (filled["high"] - filled["low"]).to_numpy() / (2 * ndtri(0.95)) / split.spread()
-        risk = posterior.predict(shown)["risk"].to_numpy()
+        risk = posterior.predict(shown)["risk"].to_numpy() if posterior.model.predicts_risk else None
         row |= split.scores(share, risk, split.on_scale(filled["value"].to_numpy()), deviation)
     return row
 

@@ -9,6 +9,7 @@ import time
 from functools import cache
 from pathlib import Path
 
+import pyarrow
 import torch
 from harness import seconds, side_by_side
 from torch.utils.flop_counter import FlopCounterMode
@@ -24,6 +25,7 @@ def _megabytes(field, status):
 def in_process(work):
     """Seconds, and the megabytes that the call adds at its peak. A call under a second is the median of three more."""
     gc.collect()
+    pyarrow.default_memory_pool().release_unused()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _megabytes("VmRSS", Path("/proc/self/status").read_text())

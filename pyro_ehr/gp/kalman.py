@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class _Update(NamedTuple):
     """One row's Kalman update, with L the Cholesky factor of the innovations' covariance and P the state's."""
 
-    select: Tensor  # H: [stay, slot, state]
+    slots: Tensor  # [stay, slot]: 1 + the feature, or 0 if empty
     whiten: Tensor  # L^-1: [stay, slot, slot]
     gain: Tensor  # L^-1 H P: [stay, slot, state]
 
@@ -56,6 +56,8 @@ class KalmanSolver(Solver):
             self.moves = (decays if self.is_diagonal else moves).unbind(1)
         if self.memory:
             self.memory.present["gp.moves"] = self.rows.gap, self.moves
+        # Row 0 is that of an empty slot.
+        self._select_table = pad(self.read, (0, 0, 1, 0))
         self._updates: list[_Update] = []
         self._read_covariances: list[Tensor] = []
         self._excesses: list[Tensor] = []
@@ -127,8 +129,7 @@ class KalmanSolver(Solver):
         stays, size = len(self.value), self.read.shape[1]
         excess = self.memory.past.get("gp.covariance") if self.memory else None
         excess = self.value.new_zeros(stays, size, size) if excess is None else excess.clone()
-        # Index 0 of these tables is the zero row of an empty slot.
-        select, select_stationary = pad(self.read, (0, 0, 1, 0)), pad(self.read_stationary, (0, 0, 1, 0))
+        select_stationary = pad(self.read_stationary, (0, 0, 1, 0))
         slots, noises = ((self.feature + 1) * self.present).unbind(1), torch.diag_embed(self.noise).unbind(1)
         identity = torch.eye(self.noise.shape[-1], dtype=excess.dtype, device=excess.device)
         with_gradient = any(part.requires_grad for part in (select_stationary, self.moves[0], self.noise))
@@ -136,7 +137,7 @@ class KalmanSolver(Solver):
         first_rows = torch.arange(0, stays * size, self.gp.features, device=excess.device).view(stays, 1, -1)
         self._updates, self._diagonals = [], []
         for move, slot, noise in zip(self.moves, slots, noises, strict=True):
-            selected, cross = embedding(slot, select), embedding(slot, select_stationary)
+            selected, cross = self._select(slot), embedding(slot, select_stationary)
             excess = self._moved_both_sides(move, excess, in_place=in_place)
             if in_place:
                 # H has a 1 for each component, so H P is a sum of a few rows.
@@ -149,7 +150,7 @@ class KalmanSolver(Solver):
             whiten = torch.linalg.solve_triangular(factor, identity, upper=False)
             gain = torch.bmm(whiten, cross)
             excess = (excess.baddbmm_ if in_place else excess.baddbmm)(gain.mT, gain, alpha=-1)
-            self._updates.append(_Update(selected, whiten, gain))
+            self._updates.append(_Update(slot, whiten, gain))
             if with_gradient:
                 # The graph holds these anyway, so what follows from them can wait until it is asked for.
                 self._excesses.append(excess)
@@ -183,7 +184,7 @@ class KalmanSolver(Solver):
             state = values.new_zeros(len(values), self.read.shape[1], values.shape[-1])
         for move, update, value in zip(self.moves, self._updates, values.unbind(1), strict=True):
             state = self._moved(move, state)
-            innovation = torch.bmm(update.whiten, _plus_product(value, update.select, state, -1))
+            innovation = torch.bmm(update.whiten, _plus_product(value, self._select(update.slots), state, -1))
             state = _plus_product(state, update.gain.mT, innovation)
             yield innovation, state
 
@@ -191,10 +192,10 @@ class KalmanSolver(Solver):
         """[stay, row, feature, draw] what later rows add to each filtered mean."""
         adjoint, added = innovations[0].new_zeros(len(self.value), self.read.shape[1], innovations[0].shape[-1]), []
         for row in reversed(range(len(self.moves))):
-            select, whiten, gain = self._updates[row]
+            slots, whiten, gain = self._updates[row]
             added.append(_plus_product(None, self._read_covariances[row], adjoint))
             surprise = torch.bmm(whiten.mT, _plus_product(innovations[row], gain, adjoint, -1))
-            adjoint = self._moved(self.moves[row], _plus_product(adjoint, select.mT, surprise), back=True)
+            adjoint = self._moved(self.moves[row], _plus_product(adjoint, self._select(slots).mT, surprise), back=True)
         return torch.stack(added[::-1], 1)
 
     def _smoothing_of_variances(self) -> Tensor:
@@ -202,14 +203,18 @@ class KalmanSolver(Solver):
         size, removed = self.read.shape[1], []
         information = self.value.new_zeros(len(self.value), size, size)
         for row in reversed(range(len(self.moves))):
-            (select, whiten, gain), covariance = self._updates[row], self._read_covariances[row]
+            (slots, whiten, gain), covariance = self._updates[row], self._read_covariances[row]
             removed.append((torch.bmm(covariance, information) * covariance).sum(-1))
             # N <- U'U + (I - U'G) N (I - G'U) with U = L^-1 H, written as one symmetric update of low rank.
-            whitened, weighted = torch.bmm(whiten, select), torch.bmm(gain, information)
+            whitened, weighted = torch.bmm(whiten, self._select(slots)), torch.bmm(gain, information)
             half = torch.baddbmm(whitened, torch.bmm(weighted, gain.mT), whitened) / 2 - weighted
             information = torch.baddbmm(information, torch.cat([whitened, half], 1).mT, torch.cat([half, whitened], 1))
             information = self._moved_both_sides(self.moves[row], information, back=True)
         return torch.stack(removed[::-1], 1)
+
+    def _select(self, slots: Tensor) -> Tensor:
+        """H: [stay, slot, state]. Making it anew is faster than keeping every row's, which would outgrow the cache."""
+        return embedding(slots, self._select_table)
 
     def _moved(self, move: Tensor, state: Tensor, back: bool = False) -> Tensor:
         """The transition, or with `back` its transpose, times `state` [stay, state, column]."""

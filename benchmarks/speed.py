@@ -93,7 +93,7 @@ def predict(cohort=None, device="cpu"):
     for kind in MODELS:
         posterior = Posterior(*(part.to(device) for part in build(kind, cohort)))
         works[kind] = lambda posterior=posterior: posterior.predict(cohort)
-    against("predict, per stay", side_by_side(works, 2), "BRITS", len(cohort))
+    against("predict, per stay", side_by_side(works, 9), "BRITS", len(cohort))
 
 
 def impute():

@@ -50,7 +50,10 @@ class Grid:
         self.schema, self.static, self.labels, self.steps = schema, static, labels, Ragged.of(lengths)
         total, width = lengths.sum(), len(schema.features)
         step = self._step_of(measurements)
-        cells, cell_of, counts = np.unique(step * width + measurements.series, return_inverse=True, return_counts=True)
+        # Asking for the index makes the sort a stable one, which is faster on events that are nearly in order.
+        cells, _, cell_of, counts = np.unique(
+            step * width + measurements.series, return_index=True, return_inverse=True, return_counts=True
+        )
         self._cells, self._means = cells, np.bincount(cell_of, measurements.value, len(cells)) / counts
         self.values = np.zeros((total, width), np.float32)
         self.values.flat[cells] = schema.scaling.to_model(self._means, cells % width)

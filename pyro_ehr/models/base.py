@@ -113,7 +113,7 @@ class Model(nn.Module):
             series, context = (part[batch.valid] for part in self.summaries(batch, None, self.estimate(batch)))
             self.summaries.standardise(series)
             if self.additive:
-                self.additive.place_ramps(Inputs(self.summaries.standardised(series), context))
+                self.additive.place_ramps(Inputs(self.summaries.standardised_(series), context))
 
     def estimate(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
         """What the model adds to `Summaries`, if anything."""

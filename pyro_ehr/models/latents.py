@@ -85,6 +85,8 @@ def _advance_on_noise(rollout: Rollout, propose: Proposal) -> None:
         for own in noise.unbind(-3):
             mean, scale = map(rollout.as_site, propose(rollout))
             rollout.advance(torch.addcmul(mean, scale, own))
+            if rollout.batch.query in ("risk", "trajectory"):
+                rollout.keep_only_hidden()
 
 
 class _AlreadyDrawn(Messenger):

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.models.transition import FusedRecurrence, Given, Step, Transition
+from pyro_ehr.nn.activations import tanh
 from pyro_ehr.nn.neighbours import previous_step
 from pyro_ehr.nn.risk import keep_mask
 from pyro_ehr.nn.stacked import Alive
@@ -62,7 +63,7 @@ class Rollout:
                 # The summaries look forward in time, so the backward lanes go without.
                 context = torch.cat([context, torch.zeros_like(context)])
             known = torch.cat([known, context], -1)
-        evidence = model.value_features(values).tanh()
+        evidence = tanh(model.value_features(values))
         self._given = (values, 1 - mask, model.filler.prepare(mask, gaps), model.cell.prepare(known), evidence)
         self._by_step: list[Given] = []
 
@@ -113,6 +114,11 @@ class Rollout:
         self.latents.append(latent)
         if self.batch.memory:
             self.batch.memory.present["vrnn.hidden"] = self.particles, self.hidden
+
+    def keep_only_hidden(self) -> None:
+        """Free the rest of the latest step, so that the next one works in memory that is still in the CPU's cache."""
+        nothing = self.first[..., :0]
+        self.steps[-1] = Step(mean=nothing, scale=nothing, filled=nothing, hidden=self.hidden, attention=nothing)
 
     def run_fused(self, encoder: nn.Module) -> list[Tensor]:
         """Take all steps, with z_t from `encoder`. Returns q's mean and scale, and z: [stay, lane, time, latent]."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pyro_ehr.nn.activations import tanh
 from pyro_ehr.nn.gaussian import GaussianNet
 from pyro_ehr.nn.gru_u import Filler, GRUCell, OtherFeatures, UncertaintyAttention
 from pyro_ehr.nn.shortcuts import is_unpatched, plain_view
@@ -76,13 +77,14 @@ class Transition:
 
     def decode(self, latent: Tensor, hidden: Tensor, alive: Alive) -> tuple[Tensor, Tensor, Tensor]:
         """F^z(z_t), and the mean and scale of x_t (eq. 6)."""
-        features = self.latent_features(latent, *self.taped).tanh()
-        return features, *self.decoder(torch.cat([features, self.condition(hidden)], -1), alive, *self.taped)
+        features = tanh(self.latent_features(latent, *self.taped))
+        mean, scale = self.decoder(torch.cat([features, self.condition(hidden)], -1), alive, *self.taped)
+        return features, mean, scale
 
     def step(self, given: Given, latent: Tensor, hidden: Tensor, alive: Alive) -> Step:
         latent_features, mean, scale = self.decode(latent, hidden, alive)
         filled = self.filler(mean, given.values, given.missing, given.trust, *self.taped)
-        value_features = self.value_features(filled, *self.taped).tanh()
+        value_features = tanh(self.value_features(filled, *self.taped))
         attention = self.attention(given.missing * scale, *self.taped) if self.attention else given.missing[..., :0]
         inputs = torch.cat([value_features, attention, latent_features], -1)
         hidden = self.cell(inputs, given.gates, hidden, *self.taped)

@@ -6,6 +6,7 @@
 import torch
 from torch import Tensor, nn
 
+from pyro_ehr.nn.activations import tanh
 from pyro_ehr.nn.stacked import StackedLinear
 from pyro_ehr.nn.tape import Tape, relu_gradient, sigmoid_gradient, tanh_gradient
 
@@ -116,7 +117,7 @@ class GRUCell(nn.Module):
         gates = torch.baddbmm(gates, hidden, self.gates).sigmoid_()
         reset, update = gates.chunk(2, -1)
         kept = reset * hidden
-        candidate = torch.baddbmm(candidate, kept, self.candidate).tanh_()
+        candidate = tanh(torch.baddbmm(candidate, kept, self.candidate))
         if tape:
             tape.save((inputs, hidden, gates, reset, update, kept, candidate))
         return torch.lerp(hidden, candidate, update)

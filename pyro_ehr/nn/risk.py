@@ -31,7 +31,7 @@ class Embedding(nn.Module):
             series = series * keep_mask((*lanes_first, 1, 1, series.shape[-1]), self.feature_dropout, series, generator)
         series = series.flatten(-2).expand(self.lanes, *inputs.series.shape[:-2], -1)
         added = self.context(context.expand(self.lanes, -1, -1, -1))
-        return self.series(series) + 2 * added.view(*lanes_first, *added.shape[2:])
+        return self.series(series).add(added.view(*lanes_first, *added.shape[2:]), alpha=2)
 
 
 class StepReadout(nn.Module):

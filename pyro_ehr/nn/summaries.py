@@ -62,7 +62,7 @@ class Summaries(nn.Module):
         amount = batch.counts * values.exp()
         parts = [mask, values, values.square(), mask * recency, values * recency, batch.counts * recency, amount]
         parts += [given, given * recency, recency.expand(len(values), -1, -1)]
-        sums = _carried(batch, "sums", torch.cat(parts, -1).cumsum(-2), lambda now, past: now + past)
+        sums = _carried(batch, "sums", torch.cat(parts, -1).cumsum_(-2), lambda now, past: now + past)
         count, total, squares, weight, weighted, draws, amount, doses, recent_doses, all_weight = at_steps(
             sums, steps
         ).split([part.shape[-1] for part in parts], -1)
@@ -82,15 +82,16 @@ class Summaries(nn.Module):
         variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
         habits = [2 * (draws / all_weight).sqrt(), (variance + 0.01).log() / 2, (amount / elapsed + 0.02).log(), doubt]
         channels = [*(level.abs() for level in levels), count.clamp(max=1), *levels, *habits]
-        series = self.standardised(torch.stack(torch.broadcast_tensors(*channels), -2))
+        series = self.standardised_(torch.stack(torch.broadcast_tensors(*channels), -2))
 
         progress = (elapsed / self.steps).clamp(max=1)
         static = batch.static[:, None].expand(-1, progress.shape[1], -1)
         therapy = [doses.clamp(max=1) / 2, 1.5 * recent_doses / all_weight, 1.5 * doses / elapsed]
         return Inputs(series, torch.cat([static, *therapy, 2 * progress - 1, progress.log() / 2 + 0.5], -1))
 
-    def standardised(self, series: Tensor) -> Tensor:
-        return torch.addcmul(-self.centre * self.gain, series, self.gain).clamp_(-4, 4)
+    def standardised_(self, series: Tensor) -> Tensor:
+        """In place, as this is a batch's largest tensor."""
+        return series.sub_(self.centre).mul_(self.gain).clamp_(-4, 4)
 
     @torch.no_grad()
     def standardise(self, sample: Tensor) -> None:

@@ -4,6 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from pyro_ehr.nn.activations import tanh
 from pyro_ehr.nn.heads import ConvolutionHead, GRUHead, TransformerHead
 from pyro_ehr.nn.neighbours import latest_step, next_step, previous_step
 from pyro_ehr.nn.optim import OrthogonalAdam
@@ -77,3 +78,10 @@ def test_orthogonal_adam_moves_matrices_along_the_polar_factor_and_the_rest_as_a
     OrthogonalAdam([matrix, vector], [matrix], lr=0.1).step()
     assert_close(left.T @ matrix @ right.T / (-0.1 * OrthogonalAdam.GAIN), torch.eye(4), atol=0.35, rtol=0)
     assert_close(vector.detach(), torch.tensor([-0.1, 0.1, -0.1]))
+
+
+def test_fast_tanh_matches_torch_and_leaves_its_input():
+    x = torch.cat([torch.linspace(-12, 12, 1001), torch.tensor([0.0, 3e38, -3e38])])
+    before = x.clone()
+    assert_close(tanh(x).double(), before.double().tanh(), rtol=0, atol=3e-7)
+    assert torch.equal(x, before)

@@ -1,7 +1,7 @@
 """One run of the VRNN's recurrence over a batch, which the guide takes and the model reuses."""
 
 import math
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -64,8 +64,10 @@ class Rollout:
                 context = torch.cat([context, torch.zeros_like(context)])
             known = torch.cat([known, context], -1)
         evidence = tanh(model.value_features(values))
-        self._given = (values, 1 - mask, model.filler.prepare(mask, gaps), model.cell.prepare(known), evidence)
-        self._by_step: list[Given] = []
+        # All steps' gates would outgrow a CPU's cache, so a result prepares each step's as it comes.
+        self._gates_by_step = batch.is_stock and values.is_cpu and batch.query != "objective"
+        gates = known if self._gates_by_step else model.cell.prepare(known)
+        self._given = (values, 1 - mask, model.filler.prepare(mask, gaps), gates, evidence)
 
         self.first = values.new_zeros(model.lanes, len(batch), settings.hidden)
         self.keep = keep_mask(self.first.shape, settings.dropout, self.first, generator) if generator else None
@@ -91,15 +93,16 @@ class Rollout:
     @property
     def given(self) -> Given:
         """What the data say at the step to come."""
-        if not self._by_step:
-            self._by_step = list(map(Given._make, zip(*(part.unbind(1) for part in self._given), strict=True)))
         given = self._by_step[len(self)]
+        if self._gates_by_step:
+            given = given._replace(gates=self.transition.cell.prepare(given.gates))
         return Given._make(_wider(part, (), self.particles) for part in given) if self.particles else given
 
     @property
     def evidence(self) -> Tensor:
         """F^x of eq. 4 for the step to come."""
-        return _wider(self._given[-1][:, len(self)], (), self.particles) if self.particles else self.given.evidence
+        evidence = self._by_step[len(self)].evidence
+        return _wider(evidence, (), self.particles) if self.particles else evidence
 
     @property
     def alive(self) -> Alive:
@@ -171,6 +174,10 @@ class Rollout:
         forward, backward = stacked.chunk(2, -4)
         mirrored = backward.flatten(-3, -2).index_select(-2, self._mirror).view(forward.shape)
         return torch.cat([forward, mirrored], -4)
+
+    @cached_property
+    def _by_step(self) -> list[Given]:
+        return list(map(Given._make, zip(*(part.unbind(1) for part in self._given), strict=True)))
 
     def _by_stay(self, over_time: Tensor) -> Tensor:
         return over_time.transpose(1, 2).unflatten(1, (*self.particles, -1)).movedim(0, -4)

@@ -53,7 +53,7 @@ def seconds(read: Callable[[], object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=5_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
     print(f"{options.rows:,} rows, median of {options.repeats}; pandas {pd.__version__}, pyarrow {pa.__version__}")
     with TemporaryDirectory() as folder:

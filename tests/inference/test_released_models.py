@@ -1,23 +1,29 @@
-"""Models that earlier releases saved still open, and say what they said. tests/saved/make.py writes them."""
+"""Models and monitors that earlier releases saved still open, and say what they said; see tests/saved/make.py."""
 
+import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import xarray as xr
 
 from pyro_ehr.inference import load
 
-from ..saved.make import MODELS, read_inputs, results, write
+from ..saved.make import MODELS, followed, read_inputs, results, write
 
 SAVED = Path(__file__).parents[1] / "saved"
 
 
 def assert_says_the_same(path):
-    found = results(load(path), read_inputs(path.parent))
+    posterior = load(path)
+    found = results(posterior, read_inputs(path.parent))
     with xr.open_datatree(path.with_suffix(".nc")) as expected:
         assert set(expected.children) == set(found)
         for name, result in found.items():
-            xr.testing.assert_allclose(result, expected[name].to_dataset(), rtol=1e-4, atol=1e-4)
+            said = expected[name].to_dataset()
+            xr.testing.assert_allclose(result[list(said)], said, rtol=1e-4, atol=1e-4)
+    risks = json.loads((path.parent / "monitor-risks.json").read_text())[path.stem]
+    np.testing.assert_allclose(followed(posterior.restore_monitor(path.parent / "monitor.json")), risks, atol=1e-4)
 
 
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*/*.zip")), ids=lambda path: f"{path.parent.name}/{path.stem}")

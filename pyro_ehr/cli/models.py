@@ -10,8 +10,8 @@ from pyro_ehr.cli.parser import DEFAULT_MODEL
 from pyro_ehr.data import Cohort
 from pyro_ehr.guides import Guide, MGPMSGuide, VRNNGuide
 from pyro_ehr.inference import Posterior, fit, load
-from pyro_ehr.inference.runtime import usable_device
 from pyro_ehr.models import MGPMS, VRNN, Model
+from pyro_ehr.runtime import usable_device
 
 CLASSES: dict[str, tuple[type[Model], type[Guide]]] = {"vrnn": (VRNN, VRNNGuide), "mgp-ms": (MGPMS, MGPMSGuide)}
 # How the warning begins that `fit` gives in the place of raising.

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Query = Literal["objective", "risk", "trajectory", "imputation", "forecast", "replicate"]
+EXPERTS = frozenset({"network", "additive"})
 
 
 class _Tensors:
@@ -22,7 +23,8 @@ class _Tensors:
                 return item.to(device, dtype if item.is_floating_point() else None)
             return item.to(device, dtype) if isinstance(item, _Tensors) else item
 
-        return type(self)(**{part.name: moved(getattr(self, part.name)) for part in fields(self)})  # type: ignore[arg-type]
+        parts = {part.name: moved(getattr(self, part.name)) for part in fields(self) if part.init}  # type: ignore[arg-type]
+        return type(self)(**parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,18 +49,6 @@ class Rows(_Tensors):
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
-    """The state that lets a later batch go on where an earlier one stopped. Parts read `past` and write `present`."""
-
-    start: int = 0
-    past: dict[str, Any] = field(default_factory=dict)
-    present: dict[str, Any] = field(default_factory=dict)
-
-    def after(self, steps: int) -> "Memory":
-        return Memory(self.start + steps, self.past | self.present)
-
-
-@dataclass(frozen=True, eq=False)
 class Batch(_Tensors):
     """Stays on the model's grid and scale, padded to the longest. No tensor holds a NaN.
 
@@ -74,13 +64,14 @@ class Batch(_Tensors):
         rows: the same measurements for a GP.
         targets: [target] the cells to impute, as positions in the flattened [stay, time, feature].
         target_values: [target] their true values, for cells that were hidden in training.
-        positions, lengths: each stay's place in its cohort and its number of steps, kept on the host.
+        ids, positions, lengths: each stay's id, its place in its cohort and its number of steps, kept on the host.
         seed: for randomness that model and guide must share, such as dropout.
         query: "objective" in training; otherwise the one result that `Posterior` wants.
         terms: the terms of the objective to score, or None for all.
-        is_stock: whether model and guide are unchanged, which allows shortcuts such as one site for all steps.
-        cache: results of frozen parts, which `fit` keeps between epochs and `Posterior` between runs.
-        memory: set when a stay is followed live.
+        experts: the experts whose risk is wanted.
+        cache: results of frozen parts, which `fit` keeps between epochs.
+        start, state: the steps that went before, and what the model returned for them, when a stay is followed live.
+        memo: work that the guide leaves for the model. A copy of the batch starts without it.
     """
 
     values: Tensor
@@ -94,14 +85,17 @@ class Batch(_Tensors):
     rows: Rows
     targets: Tensor
     target_values: Tensor
+    ids: NDArray
     positions: NDArray[np.intp]
     lengths: NDArray[np.int64]
     seed: int = 0
     query: Query = "objective"
     terms: frozenset[str] | None = None
-    is_stock: bool = False
+    experts: frozenset[str] = EXPERTS
     cache: dict[str, Any] | None = None
-    memory: Memory | None = None
+    start: int = 0
+    state: Any = None
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -111,9 +105,17 @@ class Batch(_Tensors):
         return self.values.shape[-2]
 
     @property
-    def start(self) -> int:
-        """The number of steps before this batch's first."""
-        return self.memory.start if self.memory else 0
+    def is_training(self) -> bool:
+        return self.query == "objective"
+
+    @property
+    def every_step(self) -> bool:
+        """Whether a risk is wanted for every step, and not only for each stay's last."""
+        return self.query == "trajectory"
+
+    def valid_at(self, step: int) -> Tensor | bool:
+        """[stay] which stays have this step, or True if all do."""
+        return True if step < self.lengths.min() else self.valid[:, step]
 
     @property
     def last(self) -> Tensor:
@@ -126,7 +128,7 @@ class Batch(_Tensors):
             name: getattr(self, name)[:, step : step + 1]
             for name in ("values", "mask", "counts", "treatments", "valid")
         }
-        return replace(self, lengths=(self.lengths > step).astype(np.int64), **grids)
+        return replace(self, lengths=(self.lengths > step).astype(np.int64), start=self.start + step, **grids)
 
     def repeated(self, copies: int) -> "Batch":
         """The grids, `static` and `lengths` of all stays, `copies` times over."""

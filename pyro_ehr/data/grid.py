@@ -45,9 +45,11 @@ class Grid:
         lengths: NDArray[np.int64],
         static: NDArray[np.float32],
         labels: NDArray,
+        ids: NDArray,
         own_times: bool = False,
     ) -> None:
         self.schema, self.static, self.labels, self.steps = schema, static, labels, Ragged.of(lengths)
+        self.ids = ids
         total, width = lengths.sum(), len(schema.features)
         step = self._step_of(measurements)
         # Asking for the index makes the sort a stable one, which is faster on events that are nearly in order.
@@ -80,14 +82,15 @@ class Grid:
                 f"is {MAX_STEPS:,}; look for a mistyped date, or use `cohort.until` or a longer `step`"
             )
         events = cohort.measurements.renamed_to(schema.features), cohort.treatments.renamed_to(schema.treatments)
-        return cls(schema, *events, lengths, schema.encode_static(cohort.static), cohort.labels.to_numpy(), own_times)
+        by_stay = schema.encode_static(cohort.static), cohort.labels.to_numpy(), cohort.stays.to_numpy()
+        return cls(schema, *events, lengths, *by_stay, own_times)
 
     @classmethod
     def empty(cls, schema: Schema) -> "Grid":
         """One step of one stay of which nothing is known."""
         none = Events((), np.zeros(0, np.int32), np.zeros(0), np.zeros(0, np.int32), np.zeros(0))
         static = np.zeros((1, len(schema.static_columns)), np.float32)
-        return cls(schema, none, none, np.ones(1, np.int64), static, np.full(1, np.nan))
+        return cls(schema, none, none, np.ones(1, np.int64), static, np.full(1, np.nan), np.full(1, None))
 
     def __len__(self) -> int:
         return len(self.static)
@@ -119,8 +122,9 @@ class Grid:
             labels=tensor(labels == 1).float(),
             labelled=tensor(~np.isnan(labels)),
             rows=rows,
-            targets=torch.zeros(0, dtype=torch.long),
-            target_values=torch.zeros(0),
+            targets=tensor(np.zeros(0, np.int64)),
+            target_values=tensor(np.zeros(0, np.float32)),
+            ids=self.ids[positions],
             positions=positions,
             lengths=self.lengths[positions],
         )

@@ -29,9 +29,7 @@ class CholeskySolver(Solver):
 
     def __init__(self, gp: "MultitaskGP", batch: Batch) -> None:
         super().__init__(gp, batch)
-        times = self.rows.gap.double().cumsum(1)[..., None]
-        self.in_time = torch.stack([kernel(times).to_dense() for kernel in gp.time_kernels], 1)
-        self.in_features = gp.feature_covariances()
+        self.in_features, times = gp.feature_covariances(), self.rows.gap
         sizes, budget = self.rows.sizes.clip(min=1), GROUP_ENTRIES["cpu" if times.is_cpu else "other"]
         order = np.argsort(-sizes, kind="stable")
         self.restore = torch.as_tensor(np.argsort(order), device=times.device)
@@ -39,18 +37,21 @@ class CholeskySolver(Solver):
         self.splits: list[int] = []
         while (done := sum(self.splits)) < len(order):
             self.splits.append(min(max(1, budget // int(sizes[order[done]]) ** 2), len(order) - done))
-        longest = sizes[order[np.cumsum(self.splits) - self.splits]]
-        parts = (
-            self.in_time.to(self.value.dtype),
-            self.rows.cell,
-            self.feature,
-            self.present,
-            self.noise,
-            self.rows.last,
-        )
-        self.groups = [
+        self.longest = sizes[order[np.cumsum(self.splits) - self.splits]]
+
+    @cached_property
+    def in_time(self) -> Tensor:
+        """[stay, component, row, row]."""
+        times = self.rows.gap.double().cumsum(1)[..., None]
+        return torch.stack([kernel(times).to_dense() for kernel in self.gp.time_kernels], 1)
+
+    @cached_property
+    def groups(self) -> list["_Group"]:
+        rows = self.rows
+        parts = self.in_time.to(self.value.dtype), rows.cell, self.feature, self.present, self.noise, rows.last
+        return [
             _Group(int(size), self.in_features, *part)
-            for size, *part in zip(longest, *map(self._split, parts), strict=True)
+            for size, *part in zip(self.longest, *map(self._split, parts), strict=True)
         ]
 
     def log_likelihood(self) -> Tensor:

@@ -1,10 +1,10 @@
 """The posterior correlation of a few cells, which is far cheaper than paths over the whole grid."""
 
 import torch
-from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from pyro_ehr.gp import state_space
 from pyro_ehr.gp.kalman import KalmanSolver
 
 
@@ -19,11 +19,11 @@ def correlation(solver: KalmanSolver, cells: Tensor) -> Tensor:
     from_rows, from_cells = ((side[..., None] - at[:, None]).abs().to(like.dtype) for side in (times, at))
     starts = torch.arange(len(cells), device=cells.device)[:, None] * gp.features
     cross, covariance = like.new_zeros(*like.shape, cells.shape[1]), torch.diag_embed(gp.likelihood.noise[feature])
-    kernels: list[Kernel] = list(gp.time_kernels)
-    for kernel, in_features in zip(kernels, gp.feature_covariances(), strict=True):
-        to_cells, rate = in_features[feature].mT.flatten(0, 1), -1 / kernel.lengthscale
-        cross.addcmul_((rate * from_rows).exp()[:, :, None], embedding(starts[..., None] + solver.feature, to_cells))
-        covariance.addcmul_((rate * from_cells).exp(), embedding(starts + feature, to_cells))
+    for kernel, in_features in zip(gp.time_kernels, gp.feature_covariances(), strict=True):
+        to_cells = in_features[feature].mT.flatten(0, 1)
+        with_rows, with_cells = (state_space.transition(kernel, gap)[..., 0, 0] for gap in (from_rows, from_cells))
+        cross.addcmul_(with_rows[:, :, None], embedding(starts[..., None] + solver.feature, to_cells))
+        covariance.addcmul_(with_cells, embedding(starts + feature, to_cells))
     whitened = solver.whitened(cross.mul_(solver.present[..., None]))
     covariance -= whitened.mT @ whitened
     scale = covariance.diagonal(dim1=1, dim2=2).rsqrt()

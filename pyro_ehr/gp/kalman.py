@@ -25,43 +25,44 @@ class _Update(NamedTuple):
     gain: Tensor  # L^-1 H P: [stay, slot, state]
 
 
+class Filtered(NamedTuple):
+    """Where the filter stands after a batch: the state's mean, and its covariance less the stationary one."""
+
+    mean: Tensor
+    excess: Tensor
+
+
 class KalmanSolver(Solver):
     """A Kalman filter and a modified Bryson-Frazier smoother.
 
     The state holds each component's process (and its derivatives) for every feature. Its covariance is kept as the
     difference from the stationary one, which then needs no process noise. The covariance does not depend on the
-    values, so one pass serves the data and every draw. With `batch.memory` the filter goes on from an earlier batch.
+    values, so one pass serves the data and every draw. With `past` the filter goes on from an earlier batch.
     """
 
-    read: Tensor
-    read_stationary: Tensor
-    moves: tuple[Tensor, ...]
-
-    def __init__(self, gp: "MultitaskGP", batch: Batch) -> None:
+    def __init__(self, gp: "MultitaskGP", batch: Batch, past: Filtered | None = None) -> None:
         super().__init__(gp, batch)
-        self.memory, kernels = batch.memory, list(gp.time_kernels)
-        self.orders = [state_space.order(kernel) for kernel in kernels]
+        self.past, self.orders = past, [state_space.order(kernel) for kernel in gp.time_kernels]
         self.blocks, self.is_diagonal = sum(self.orders), max(self.orders) == 1
-        # In live use the kernel stays as it is, and these would be a fifth of each update.
-        tables = self.memory.past.get("gp.tables") if self.memory else None
-        self.read, self.read_stationary = tables or self._tables()
-        if self.memory:
-            self.memory.present["gp.tables"] = self.read, self.read_stationary
-        gaps, self.moves = self.memory.past.get("gp.moves", (None, ())) if self.memory else (None, ())
-        # The monitor passes the very same tensor for each step of step means.
-        if gaps is not self.rows.gap:
-            moves = self._block_diagonal([state_space.transition(kernel, self.rows.gap) for kernel in kernels])
-            # Ornstein-Uhlenbeck components only decay, which is a product by elements and much cheaper.
-            decays = moves.diagonal(dim1=-2, dim2=-1).repeat_interleave(gp.features, -1)[..., None]
-            self.moves = (decays if self.is_diagonal else moves).unbind(1)
-        if self.memory:
-            self.memory.present["gp.moves"] = self.rows.gap, self.moves
+        self.read, self.read_stationary = self._tables()
         # Row 0 is that of an empty slot.
         self._select_table = pad(self.read, (0, 0, 1, 0))
         self._updates: list[_Update] = []
         self._read_covariances: list[Tensor] = []
         self._excesses: list[Tensor] = []
         self._diagonals: list[Tensor] = []
+
+    @cached_property
+    def moves(self) -> tuple[Tensor, ...]:
+        """The transition to each row."""
+        moves = self._block_diagonal([state_space.transition(kernel, self.rows.gap) for kernel in self.gp.time_kernels])
+        # Ornstein-Uhlenbeck components only decay, which is a product by elements and much cheaper.
+        decays = moves.diagonal(dim1=-2, dim2=-1).repeat_interleave(self.gp.features, -1)[..., None]
+        return (decays if self.is_diagonal else moves).unbind(1)
+
+    @property
+    def state(self) -> Filtered:
+        return Filtered(self._filtered_data[2], self._last_excess)
 
     def _tables(self) -> tuple[Tensor, Tensor]:
         """[feature, state] what reads the process off the state, and its product with the stationary covariance."""
@@ -79,7 +80,7 @@ class KalmanSolver(Solver):
 
     def mean(self, causal: bool) -> Tensor:
         self._filter_covariance(for_smoothing=not causal)
-        mean, innovations = self._filtered_data
+        mean, innovations, _ = self._filtered_data
         return self.at_step_ends(mean if causal else mean + self._smoothing_of_means(innovations))[..., 0]
 
     def variance(self, causal: bool) -> Tensor:
@@ -127,8 +128,7 @@ class KalmanSolver(Solver):
 
     def _run_covariance(self, for_smoothing: bool) -> None:
         stays, size = len(self.value), self.read.shape[1]
-        excess = self.memory.past.get("gp.covariance") if self.memory else None
-        excess = self.value.new_zeros(stays, size, size) if excess is None else excess.clone()
+        excess = self.past.excess.clone() if self.past else self.noise.new_zeros(stays, size, size)
         select_stationary = pad(self.read_stationary, (0, 0, 1, 0))
         slots, noises = ((self.feature + 1) * self.present).unbind(1), torch.diag_embed(self.noise).unbind(1)
         identity = torch.eye(self.noise.shape[-1], dtype=excess.dtype, device=excess.device)
@@ -158,17 +158,12 @@ class KalmanSolver(Solver):
             self._diagonals.append(self._variance_of(excess))
             if for_smoothing:
                 self._read_covariances.append(self._read_covariance_of(excess))
-        if self.memory:
-            self.memory.present["gp.covariance"] = excess
+        self._last_excess = excess
 
     @cached_property
-    def _filtered_data(self) -> tuple[Tensor, list[Tensor]]:
+    def _filtered_data(self) -> tuple[Tensor, list[Tensor], Tensor]:
         self._filter_covariance()
-        start = self.memory.past.get("gp.mean") if self.memory else None
-        mean, innovations, state = self._filter_means(self.value[..., None], start)
-        if self.memory:
-            self.memory.present["gp.mean"] = state
-        return mean, innovations
+        return self._filter_means(self.value[..., None], self.past.mean if self.past else None)
 
     def _filter_means(self, values: Tensor, state: Tensor | None) -> tuple[Tensor, list[Tensor], Tensor]:
         """The filtered process [stay, row, feature, draw], each row's whitened innovations, and the last state."""

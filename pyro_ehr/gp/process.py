@@ -14,7 +14,7 @@ from pyro_ehr.data.batch import Batch
 from pyro_ehr.errors import LimitError, SettingError
 from pyro_ehr.gp import state_space
 from pyro_ehr.gp.cholesky import CholeskySolver
-from pyro_ehr.gp.kalman import KalmanSolver
+from pyro_ehr.gp.kalman import Filtered, KalmanSolver
 from pyro_ehr.gp.solver import Solver
 
 KERNELS = {"ou": 0.5, "matern32": 1.5, "matern52": 2.5, "se": None}
@@ -82,9 +82,10 @@ class MultitaskGP(gpytorch.Module):
         blocks = sum(map(state_space.order, self.time_kernels)) if self.is_markov else len(self.time_kernels)
         return blocks * self.features
 
-    def condition(self, batch: Batch) -> Solver:
+    def condition(self, batch: Batch, past: Filtered | None = None) -> Solver:
+        """Nothing is solved until a result is asked for. `past` is the `state` of the batch before."""
         if self.is_markov:
-            return KalmanSolver(self, batch)
+            return KalmanSolver(self, batch, past)
         # The solver factors one matrix over the measurements and one over the rows, of which each step has one or more.
         size, rows = batch.rows.sizes.max(), batch.rows.cell.shape[1]
         if max(size, rows) > MAX_FACTORED or size * rows * self.features > MAX_CROSS_ENTRIES:
@@ -113,13 +114,6 @@ class MultitaskGP(gpytorch.Module):
         covariance = self.feature_covariances().sum(0)
         spread = covariance.diagonal().sqrt()
         return covariance / spread / spread[:, None]
-
-    def freeze(self) -> None:
-        """Turn the parameters into buffers: they are still saved and moved, and no optimiser sees them."""
-        for module in self.modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                del module._parameters[name]
-                module.register_buffer(name, parameter.detach())
 
     def log_hyperprior(self) -> Tensor | float:
         """The density of any GPyTorch priors on the kernels, which `pyro.module` would ignore."""

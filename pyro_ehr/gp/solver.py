@@ -1,8 +1,9 @@
 """What both solvers offer: the GP conditioned on a batch of stays."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -25,17 +26,35 @@ class Solver(ABC):
     """
 
     def __init__(self, gp: "MultitaskGP", batch: Batch) -> None:
-        self.gp, self.rows = gp, batch.rows
-        cell = self.rows.cell.clamp(min=0)
-
-        def at_slots(grid: Tensor) -> Tensor:
-            return grid.flatten(1).gather(1, cell.flatten(1)).view_as(cell)
-
+        self.gp, self.batch, self.rows = gp, batch, batch.rows
         # All [stay, row, slot].
-        self.present = at_slots(batch.mask) & (self.rows.cell >= 0)
-        self.feature = cell % gp.features
-        self.value = (at_slots(batch.values) if self.rows.value is None else self.rows.value) * self.present
+        self._cell = self.rows.cell.clamp(min=0)
+        self.present = self._at_slots(batch.mask) & (self.rows.cell >= 0)
+        self.feature = self._cell % gp.features
+        self.value = (self._at_slots(batch.values) if self.rows.value is None else self.rows.value) * self.present
         self.noise = torch.where(self.present, gp.likelihood.noise[self.feature], 1.0)
+
+    @property
+    def state(self) -> Any:
+        """What lets a later batch go on from this one, if the solver has such a thing."""
+        return None
+
+    def given(self, values: Tensor) -> "Solver":
+        """The GP conditioned on `values` [stay, time, feature] in the place of the batch's."""
+        if values is self.batch.values:
+            return self
+        rows = self.rows
+        if rows.value is not None:
+            # Measurements at their own times move with their step's mean.
+            rows = replace(rows, value=rows.value + self._at_slots(values - self.batch.values))
+        return self.gp.condition(replace(self.batch, values=values, rows=rows))
+
+    def fixed(self, mean: Tensor, causal: bool) -> Tensor:
+        """A posterior `mean` or draw with its gradient to the measurements, and none to the kernels."""
+        if not self.value.requires_grad:
+            return mean.detach()
+        # The mean is linear in the measurements, so this adds 0.
+        return mean.detach() + self._mean_given((self.value - self.value.detach())[..., None], causal)[..., 0]
 
     @abstractmethod
     def log_likelihood(self) -> Tensor:
@@ -93,6 +112,9 @@ class Solver(ABC):
         deviations = self._drawn(noise[:, :, :-features], torch.zeros_like(self.value), causal=False)
         deviations.addcmul_(own.sqrt(), self.at_step_ends(noise[:, :, -features:]))
         return deviations.div_(self._measurement_spread[..., None])
+
+    def _at_slots(self, grid: Tensor) -> Tensor:
+        return grid.flatten(1).gather(1, self._cell.flatten(1)).view_as(self._cell)
 
     @cached_property
     def _measurement_spread(self) -> Tensor:

@@ -5,6 +5,7 @@ import zlib
 from typing import ClassVar
 
 import torch
+from pyro.infer import ELBO, TraceMeanField_ELBO
 from torch import nn
 
 from pyro_ehr.data.batch import Batch
@@ -13,6 +14,7 @@ from pyro_ehr.models import Model
 from pyro_ehr.models.base import registered_name
 from pyro_ehr.models.parameters import register
 from pyro_ehr.models.sites import unchecked_normal
+from pyro_ehr.runtime import HOST, seeded
 
 GUIDES: dict[str, type["Guide"]] = {}
 
@@ -21,6 +23,8 @@ class Guide(nn.Module):
     """A Pyro guide for one model. A subclass writes `sample_latents`, and `build` if it has networks of its own."""
 
     MODEL: ClassVar[type[Model]] = Model
+    # What `fit` trains with. Analytic KL terms need a guide that draws its sites in the model's order.
+    ELBO: ClassVar[type[ELBO]] = TraceMeanField_ELBO
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -32,9 +36,8 @@ class Guide(nn.Module):
             raise SettingError(f"{type(self).__name__} needs a {self.MODEL.__name__}, not {type(model).__name__}")
         # In a tuple, so that the model's parameters do not count as the guide's.
         self._model = (model,)
-        with torch.random.fork_rng(devices=[]):
-            # The model's seed decides the guide's start too.
-            torch.default_generator.manual_seed(zlib.crc32(b"guide %d" % model.seed))
+        # The model's seed decides the guide's start too.
+        with seeded(zlib.crc32(b"guide %d" % model.seed), HOST), HOST:
             if model.predicts_risk:
                 # The width that a logistic regression's posterior would have; an optimiser would be slow to find it.
                 rate = model.schema.event_rate
@@ -61,3 +64,6 @@ class Guide(nn.Module):
             normal = unchecked_normal(self.weight_mean, self.weight_log_scale.exp())
             self.model.sample_weights(normal.to_event(2))
         self.sample_latents(batch)
+
+
+GUIDES["Guide"] = Guide

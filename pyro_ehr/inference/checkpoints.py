@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from pyro_ehr import __version__
 from pyro_ehr.errors import ModelFileError, SettingError
 from pyro_ehr.files import PathLike, atomic_path
 from pyro_ehr.inference.distributed import Team
@@ -20,9 +21,9 @@ class Checkpoints:
 
     def __init__(self, folder: PathLike | None, identity: object, module: nn.Module, team: Team) -> None:
         self.path = None if folder is None or team.rank else Path(folder) / "checkpoint.pt"
-        self.module, self.team = module, team
+        self.folder, self.module, self.team = folder, module, team
         shapes = [(name, tuple(tensor.shape)) for name, tensor in module.state_dict().items()]
-        self.identity = hashlib.sha256(repr((identity, shapes)).encode()).hexdigest()
+        self.identity = hashlib.sha256(repr((identity, shapes, __version__)).encode()).hexdigest()
 
     def resume(self) -> Progress:
         """Put the saved weights in place, if there are any. Otherwise prove that the folder can be written."""
@@ -32,7 +33,8 @@ class Checkpoints:
             return Progress()
         if saved["identity"] != self.identity:
             raise SettingError(
-                "the checkpoint is of a fit with another model, data, settings or seed; use those, or a new folder"
+                f"the checkpoint in {self.folder} is of a fit with another model, data, settings or seed, or by "
+                "another release; use those, or a new folder"
             )
         self.module.load_state_dict(saved["weights"])
         return Progress(**saved["progress"])

@@ -22,9 +22,9 @@ from pyro_ehr.inference import risk
 from pyro_ehr.inference.calibration import Calibration
 from pyro_ehr.inference.imputation import Hidden, Imputed, batches, stay_bits
 from pyro_ehr.inference.pair import Pair
-from pyro_ehr.inference.runtime import seeded, unchecked
 from pyro_ehr.nn.neighbours import previous_step
 from pyro_ehr.nn.quantiles import log_density
+from pyro_ehr.runtime import seeded, unchecked
 
 Groups = dict[str, xr.Dataset]
 
@@ -107,7 +107,7 @@ def check_outcomes(
     """For a grid of labelled stays. The prior predictive draws the weights from their prior, given the measurements."""
 
     def chosen(batch: Batch, count: int, guided: bool) -> NDArray:
-        drawn = risk.log_odds_draws(pair, batch, guided)
+        drawn, _ = risk.log_odds_draws(pair, batch, guided)
         return drawn[:, 0, np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)]
 
     posterior, prior = np.empty((len(grid), draws)), np.empty((len(grid), prior_draws))

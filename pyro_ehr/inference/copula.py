@@ -1,11 +1,8 @@
 """Joint normal scores for the cells to impute, from the GP's posterior."""
 
-from functools import cache
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import ndtri
 from torch import Tensor
 
 from pyro_ehr.data.batch import Batch
@@ -56,17 +53,8 @@ def scores(
 def _standard_normal(
     generators: list[np.random.PCG64], wanted: NDArray, shape: tuple[int, ...], block: int = 0
 ) -> Tensor:
-    """[stay, *shape], 0 where not `wanted`. A longer first axis only adds numbers, so padding changes no draw.
-
-    Looking 16 random bits up in a table of quantiles is six times as fast as numpy's own method.
-    """
-    noise = np.zeros((len(generators), np.prod(shape)), np.float32)
+    """[stay, *shape], 0 where not `wanted`. A longer first axis only adds numbers, so padding changes no draw."""
+    noise = np.zeros((len(generators), *shape), np.float32)
     for stay in np.flatnonzero(wanted):
-        bits = generators[stay].jumped(block).random_raw(-(-noise.shape[1] // 4)).view(np.uint16)
-        _quantiles().take(bits[: noise.shape[1]], out=noise[stay], mode="wrap")
-    return torch.from_numpy(noise).unflatten(1, shape)
-
-
-@cache
-def _quantiles() -> NDArray[np.float32]:
-    return ndtri((np.arange(2**16) + 0.5) / 2**16).astype(np.float32)
+        np.random.Generator(generators[stay].jumped(block)).standard_normal(dtype=np.float32, out=noise[stay])
+    return torch.from_numpy(noise)

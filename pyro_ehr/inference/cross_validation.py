@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pyro_ehr.arguments import whole_number
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.schema import default_step
 from pyro_ehr.data.splits import fold_numbers
 from pyro_ehr.errors import DataError, SettingError
-from pyro_ehr.inference.arguments import whole_number
 from pyro_ehr.inference.posterior import Posterior, stay_ids
 from pyro_ehr.inference.results import Results
 

@@ -7,22 +7,24 @@ from numbers import Real
 
 import numpy as np
 import pandas as pd
+from pyro.infer import ELBO
 
+from pyro_ehr.arguments import whole_number
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.schema import require_both_classes
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.files import PathLike
-from pyro_ehr.inference.arguments import whole_number
 from pyro_ehr.inference.calibration import require_both_outcomes
 from pyro_ehr.inference.checkpoints import Checkpoints
 from pyro_ehr.inference.distributed import team_on
 from pyro_ehr.inference.objective import Objective
+from pyro_ehr.inference.outline import outline
 from pyro_ehr.inference.pair import Pair, Program
 from pyro_ehr.inference.posterior import HISTORY, Posterior
-from pyro_ehr.inference.runtime import usable_device
 from pyro_ehr.inference.training import Progress, StageRun
-from pyro_ehr.models.stage import Stage
+from pyro_ehr.models.stages import Stage
+from pyro_ehr.runtime import usable_device
 
 # With fewer stays of the rarer class, a validation set would cost more than its noisy verdict is worth.
 EVENTS_FOR_VALIDATION = 400
@@ -40,6 +42,7 @@ def fit(
     validation: Cohort | float | None = None,
     progress: bool = True,
     checkpoints: PathLike | None = None,
+    elbo: ELBO | None = None,
 ) -> Posterior:
     """Train `model` and `guide` in place, stage by stage, and return their recalibrated posterior.
 
@@ -50,6 +53,7 @@ def fit(
         validation: held-out stays, or the share of `train` to hold out; 0 for none. By default 10 to 15%, unless the
             cohort is too small to spare them and `epochs` is within the model's plan.
         checkpoints: a folder. A fit that finds its checkpoint there goes on from it.
+        elbo: by default `TraceMeanField_ELBO` for a subclass of `Guide`, and `Trace_ELBO` for any other guide.
 
     Once the main stage has finished an epoch, Ctrl-C ends the fit with the best weights so far.
     """
@@ -73,11 +77,11 @@ def fit(
 
     pair.modules.to(usable_device(device))
     team = team_on(core.device)
-    # This run also lets Pyro check a changed model and guide, which the training loop does not pay for.
     probe = core.place(grids[0].batch(np.arange(min(2, len(train)))))
-    objective = Objective(pair, {} if pair.is_stock() else pair.store_parameters(probe))
+    objective = Objective(pair, probe, elbo)
     data = [_fingerprint(grid) for grid in grids if grid is not None and checkpoints is not None]
-    identity = data, core.schema, core.settings, core.weights, core.seed, seed, epochs, batch_size, team.size
+    options = seed, epochs, batch_size, team.size, type(objective.elbo).__name__, objective.elbo.num_particles
+    identity = data, core.schema, core.settings, core.weights, core.seed, options, outline(pair)
     saver = Checkpoints(checkpoints, identity, objective, team)
     state = saver.resume()
     try:

@@ -14,11 +14,11 @@ from scipy.special import ndtri
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from pyro_ehr.arguments import tails
 from pyro_ehr.data.batch import Batch, Query
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.errors import TrainingError
 from pyro_ehr.inference import copula
-from pyro_ehr.inference.arguments import tails
 from pyro_ehr.inference.pair import Pair
 from pyro_ehr.nn.quantiles import value_at
 
@@ -53,7 +53,7 @@ class Imputed:
     def __init__(self, pair: Pair, batch: Batch, query: Query = "imputation") -> None:
         self.model, self.cells = pair.core, np.unravel_index(batch.targets.numpy(), batch.mask.shape)
         self.positions, self.batch = batch.positions, pair.asking(batch, query)
-        self.sites = pair.run(self.batch, 1)
+        self.sites, _ = pair.run(self.batch, 1)
         knots = self.sites["knots"]
         # Averaging the paths' quantiles keeps the width that each was trained to have.
         self.knots = knots.flatten(0, -3).mean(0)
@@ -93,7 +93,9 @@ def impute(
     learned = torch.from_numpy(grid.schema.scaling.learned)
     samples = np.empty((draws, *shape), np.float32)
     for batch in batches(pair, grid, draws, hidden):
-        wanted = batch.valid & (torch.arange(batch.steps) > (batch.last[:, None] - future if future else -1))
+        wanted = batch.valid & (
+            torch.arange(batch.steps, device="cpu") > (batch.last[:, None] - future if future else -1)
+        )
         missing = wanted[..., None] & ~batch.mask & learned
         batch = replace(batch, targets=missing.flatten().nonzero()[:, 0])
         shown = wanted[..., None] & (batch.mask | ~learned)

@@ -3,26 +3,25 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
-from numpy.typing import NDArray
 from pyro.poutine.runtime import am_i_wrapped
 from scipy.special import expit
 
-from pyro_ehr.data.batch import Memory
+from pyro_ehr.arguments import tails
 from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.errors import ModelFileError, PyroEHRError
 from pyro_ehr.files import PathLike, atomic_path
 from pyro_ehr.inference import imputation, risk
-from pyro_ehr.inference.arguments import tails
 from pyro_ehr.inference.calibration import Calibration
-from pyro_ehr.inference.pair import Pair
 from pyro_ehr.inference.record import ONLY_STAY, Record
+from pyro_ehr.inference.snapshot import Snapshot
 from pyro_ehr.inference.storage import require_known_format
+from pyro_ehr.runtime import TURN
 
 FORMAT = 1
 # A result that is later than this many steps makes the stay run again from its start.
@@ -45,12 +44,13 @@ class Monitor:
     or that a user has changed, runs the whole stay again instead.
     """
 
-    def __init__(self, pair: Pair, calibration: Calibration, static: Mapping[str, Any], interval: float) -> None:
+    def __init__(
+        self, pair: Snapshot, calibration: Calibration, static: Mapping[str, Any], interval: float, stay: Any = None
+    ) -> None:
         tails(interval)
-        self._pair, self._calibration, self._record = pair, calibration, Record(pair.core, static)
+        self._pair, self._calibration, self._record = pair, calibration, Record(pair.core, static, stay)
         self.interval, self.time = float(interval), 0.0
-        self._incremental = pair.core.predicts_risk and pair.core.is_incremental and pair.is_stock()
-        self._memories = {0: Memory()}
+        self._states: dict[int, Any] = {0: None}
 
     def update(
         self,
@@ -63,7 +63,12 @@ class Monitor:
         `time` may lie in the past. A value for a time and feature that already has one corrects it, and None or NaN
         withdraws it. A treatment may also come with a 1 or a 0, in either argument. A failed update changes nothing.
         """
-        hours, record = to_hours(time, "time", allow_zero=True), self._record
+        hours = to_hours(time, "time", allow_zero=True)
+        with TURN:
+            return self._updated(hours, measurements, treatments)
+
+    def _updated(self, hours: float, measurements: Mapping[str, Any] | None, treatments: Iterable[str] | None) -> Risk:
+        record = self._record
         step, now = record.step_of(hours), max(self.time, hours)
         earlier = record.steps.get(step, {})
         record.steps[step] = record.amended(
@@ -92,15 +97,16 @@ class Monitor:
             name: None if pd.isna(value) else np.asarray(value).item() for name, value in self._record.static.items()
         }
         saved = {"format": FORMAT, "time": self.time, "interval": self.interval, "static": static, "record": record}
+        saved["stay"] = np.asarray(self._record.stay).item()
         with atomic_path(path) as scratch:
             scratch.write_text(json.dumps(saved))
 
     @classmethod
-    def restore(cls, pair: Pair, calibration: Calibration, path: PathLike) -> "Monitor":
+    def restore(cls, pair: Snapshot, calibration: Calibration, path: PathLike) -> "Monitor":
         try:
             saved = json.loads(Path(path).read_bytes())
             require_known_format(path, saved["format"], FORMAT)
-            monitor = cls(pair, calibration, saved["static"], saved["interval"])
+            monitor = cls(pair, calibration, saved["static"], saved["interval"], saved.get("stay"))
             record, monitor.time = monitor._record, float(saved["time"])
             for is_treatment, hours, name, value in saved["record"]:
                 entry = ({}, {name: value}) if is_treatment else ({name: value}, {})
@@ -112,25 +118,23 @@ class Monitor:
         return monitor
 
     def _forget_after(self, changed: int) -> None:
-        self._memories = {step: memory for step, memory in self._memories.items() if step <= changed}
+        self._states = {step: state for step, state in self._states.items() if step <= changed}
 
     def _band_at(self, last: int) -> list[float]:
         if not self._pair.core.predicts_risk:
             return [math.nan] * 3
-        if self._incremental and not am_i_wrapped():
-            draws = self._run_on_to(last)
-        else:
-            batch = self._pair.asking(self._record.grid(0, last + 1).batch(ONLY_STAY), "trajectory")
-            draws = risk.log_odds_draws(self._pair, batch)
+        # Handlers around this call would leave their mark on a state.
+        carries = self._pair.may_carry_state and not am_i_wrapped()
+        start = max(self._states) if carries else 0
+        # The last step goes alone, as more may still arrive in it.
+        for first, steps in [(start, last - start), (last, 1)] if carries else [(0, last + 1)]:
+            if steps:
+                batch = self._pair.asking(self._record.grid(first, steps).batch(ONLY_STAY), "trajectory")
+                draws, state = risk.log_odds_draws(self._pair, replace(batch, start=first, state=self._states[first]))
+                if carries and state is None:
+                    self._pair.may_carry_state = False
+                    return self._band_at(last)
+                if carries:
+                    self._states[first + steps] = state
+        self._states = {step: state for step, state in self._states.items() if not 0 < step <= last - KEPT_STEPS}
         return expit(self._calibration(risk.summarise(draws[0, -1], self.interval))).tolist()
-
-    @torch.inference_mode()
-    def _run_on_to(self, last: int) -> NDArray:
-        """Run the steps from the latest kept state to `last`, and return the draws at `last`."""
-        for step in range(max(self._memories), last + 1):
-            memory = Memory(step, self._memories[step].past)
-            draws = risk.log_odds_draws(self._pair, self._record.step_batch(step, memory))
-            self._memories[step + 1] = memory.after(1)
-            if step > KEPT_STEPS:
-                self._memories.pop(step - KEPT_STEPS, None)
-        return draws

@@ -4,51 +4,85 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import ELBO, Trace_ELBO
+from pyro.poutine.messenger import unwrap
 from torch import Tensor, nn
 
 from pyro_ehr.data.batch import Batch
+from pyro_ehr.errors import SettingError
 from pyro_ehr.inference.pair import Pair
-from pyro_ehr.inference.runtime import unchecked
-
-
-class _WithoutIdleSites(Trace_ELBO):
-    """A hand-written guide knows nothing of stages, and may draw latents that the model skips in this one."""
-
-    def _get_trace(self, *args: Any) -> Any:
-        model_trace, guide_trace = super()._get_trace(*args)
-        for name in guide_trace.stochastic_nodes:
-            if name not in model_trace and not guide_trace.nodes[name]["infer"].get("is_auxiliary"):
-                guide_trace.remove_node(name)
-        return model_trace, guide_trace
+from pyro_ehr.runtime import unchecked
 
 
 class Objective(nn.Module):
-    """A module that returns the loss, as DistributedDataParallel needs. The loss is per training stay."""
+    """A module that returns the loss, as DistributedDataParallel needs. The loss is per training stay.
 
-    def __init__(self, pair: Pair, store_parameters: dict[str, Tensor]) -> None:
+    Attributes:
+        of_guide: the guide's parameters, with those that it keeps in Pyro's store.
+        of_offset: the parameters that the model's `offset` depends on.
+        quick: those, and an AutoGuide's. Each is a quantity of its own, which a network's small steps would not reach.
+        idle: sites that the guide draws and the present stage's model does not.
+    """
+
+    def __init__(self, pair: Pair, probe: Batch, elbo: ELBO | None = None) -> None:
         super().__init__()
-        self.pair, self.parts, self.is_stock = pair, pair.modules, pair.is_stock()
-        # Analytic KL terms are right only for a guide that is known to keep the model's order.
-        self.elbo = TraceMeanField_ELBO() if self.is_stock else _WithoutIdleSites()
-        for position, tensor in enumerate(store_parameters.values()):
-            self._parameters[f"store_{position}"] = tensor  # type: ignore[assignment]
+        self.pair, self.parts, self.idle = pair, pair.modules, set[str]()
+        self.elbo: Any = elbo or getattr(unwrap(pair.guide), "ELBO", Trace_ELBO)()
+        if not isinstance(self.elbo, ELBO) or not hasattr(self.elbo, "differentiable_loss"):
+            raise SettingError(f"elbo must be an instance such as Trace_ELBO(num_particles=2), not {elbo!r}")
+        in_guide, in_model = pair.store_parameters(probe)
+        stored = _as_parameters(in_guide | in_model)
+        self.stored = nn.ParameterList(stored.values())
+        self.of_guide = [stored[name] for name in in_guide]
+        self.of_guide += self.parts["guide"].parameters() if "guide" in self.parts else ()
+        with pair.evaluating(), torch.enable_grad():
+            # Pyro checks a changed model and guide here, so that the training loop need not pay for that.
+            self.elbo.loss(pair.model, pair.guide, probe)
+            guide, model = pair.traces(probe)
+            self.of_offset = self._upstream_of(model.nodes["offset"]["value"]) if "offset" in model else []
+            names = [name for name in guide.param_nodes if name.startswith("Auto")]
+        by_name = dict(pyro.get_param_store().named_parameters())
+        self.quick = {*self.of_offset, *(by_name[name] for name in names)}
 
     def forward(self, batch: Batch) -> Tensor:
+        guide = pyro.poutine.block(self.pair.guide, hide=list(self.idle)) if self.idle else self.pair.guide
         with unchecked():
-            loss = self.elbo.differentiable_loss(self.pair.model, self.pair.guide, batch)
+            loss = self.elbo.differentiable_loss(self.pair.model, guide, batch)
         # With no term to score, Pyro returns a plain 0.
         return torch.as_tensor(loss) / self._stays(batch)
+
+    def begin_stage(self, batch: Batch) -> bool:
+        """Find the idle sites, as a hand-written guide knows nothing of stages. Returns whether anything can learn."""
+        with self.pair.evaluating(), torch.enable_grad():
+            guide, model = self.pair.traces(batch)
+            drawn = [name for name in guide.stochastic_nodes if not guide.nodes[name]["infer"].get("is_auxiliary")]
+            idle = {name for name in drawn if name not in model}
+            self.idle = idle | {f"{name}_unconstrained" for name in idle}
+            return self(batch).requires_grad
 
     def held_out_loss(self, batch: Batch) -> float:
         """Minus the log factor of the observed per-stay sites, summed over the batch. Priors do not judge a fit."""
         with unchecked():
-            guide_trace = pyro.poutine.trace(self.pair.guide).get_trace(batch)
-            trace = pyro.poutine.trace(pyro.poutine.replay(self.pair.model, guide_trace)).get_trace(batch)
-            total = trace.log_prob_sum(
+            total = self.pair.traces(batch)[1].log_prob_sum(
                 lambda _, site: site["is_observed"] and any(frame.name == "stays" for frame in site["cond_indep_stack"])
             )
         return -float(total) * len(batch) / self._stays(batch)
 
     def _stays(self, batch: Batch) -> int:
         return max(self.pair.core.schema.stays, len(batch))
+
+    def _upstream_of(self, value: Tensor) -> list[Tensor]:
+        learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        if not value.requires_grad:
+            return []
+        gradients = torch.autograd.grad(value.sum(), learning, allow_unused=True)
+        return [parameter for parameter, gradient in zip(learning, gradients, strict=True) if gradient is not None]
+
+
+def _as_parameters(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Make these entries of Pyro's store `nn.Parameter`s, so that a module can hold the very tensors that it reads."""
+    store = pyro.get_param_store()
+    parameters = {name: old if isinstance(old, nn.Parameter) else nn.Parameter(old) for name, old in tensors.items()}
+    constraints = store.get_state()["constraints"]
+    store.set_state({"params": parameters, "constraints": {name: constraints[name] for name in parameters}})
+    return dict(parameters)

@@ -3,27 +3,25 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from operator import is_not
+from functools import cached_property
 from typing import Any
 
 import pyro
 import torch
-from pyro.poutine.messenger import unwrap
+from pyro.poutine.messenger import Messenger, unwrap
 from torch import Tensor, nn
 
 from pyro_ehr.data.batch import Batch, Query
 from pyro_ehr.errors import SettingError
 from pyro_ehr.guides import Guide
-from pyro_ehr.inference.runtime import seeded, unchecked
 from pyro_ehr.inference.shared_draws import SharedDraws
 from pyro_ehr.models import Model
-from pyro_ehr.nn.shortcuts import is_unpatched
+from pyro_ehr.runtime import seeded, unchecked
 
 Program = Callable[[Batch], Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Pair:
     model: Program
     guide: Program
@@ -49,57 +47,68 @@ class Pair:
         guide = unwrap(self.guide)
         return nn.ModuleDict({"model": self.core} | ({"guide": guide} if isinstance(guide, nn.Module) else {}))
 
-    def is_stock(self) -> bool:
-        """Whether all of it is this package's own code, so that a shortcut cannot bypass a user's change."""
-        bare = self.model is self.core and isinstance(self.guide, Guide) and not pyro.poutine.runtime.am_i_wrapped()
-        return bare and all(
-            type(part).__module__.partition(".")[0] in ("pyro_ehr", "torch", "gpytorch") and is_unpatched(part)
-            for part in self._parts()
-        )
-
-    def store_parameters(self, batch: Batch) -> dict[str, Tensor]:
-        """The unconstrained `pyro.param`s of hand-written code, by name, found by one run on `batch`."""
-        with pyro.poutine.trace(param_only=True) as capture, seeded(0, self.core.device), self.evaluating():
-            pyro.infer.Trace_ELBO().loss(self.model, self.guide, batch)
-        own = set(self.modules.parameters())
-        values: dict[str, Any] = {name: site["value"] for name, site in capture.trace.nodes.items()}
-        found = {name: value.unconstrained() for name, value in values.items()}
-        return {name: tensor for name, tensor in found.items() if tensor not in own}
-
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No dropout and no gradient; afterwards each part is back in the mode that it had."""
-        training = [part for part in self._parts() if part.training]
-        for part in training:
-            vars(part)["training"] = False
-        try:
-            with torch.no_grad():
+        """No dropout, no gradient and a fixed seed; afterwards each part is back in the mode that it had."""
+        with seeded(0, self.core.device), torch.no_grad(), _ParametersOn(self.core):
+            modes = [part for part in self.modules.modules() if part.training]
+            for part in modes:
+                part.training = False
+            try:
                 yield
-        finally:
-            for part in training:
-                vars(part)["training"] = True
+            finally:
+                for part in modes:
+                    part.training = True
+
+    def traces(self, batch: Batch) -> tuple[pyro.poutine.Trace, pyro.poutine.Trace]:
+        """Of the guide, and of the model replayed against it."""
+        guide = pyro.poutine.trace(self.guide).get_trace(batch)
+        return guide, pyro.poutine.trace(pyro.poutine.replay(self.model, guide)).get_trace(batch)
+
+    def store_parameters(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The unconstrained `pyro.param`s of the guide's and the model's own code, by name, from one run on `batch`."""
+        with self.evaluating():
+            traces = self.traces(batch)
+        own, stored = set(self.modules.parameters()), self.stored()
+        in_modules = {name for name, tensor in pyro.get_param_store().named_parameters() if tensor in own}
+        guide, model = (
+            {name: stored[name] for name in trace.param_nodes if name not in in_modules} for trace in traces
+        )
+        return guide, model
+
+    def stored(self) -> dict[str, Tensor]:
+        """The unconstrained tensors that `pyro.param` reads."""
+        return dict(pyro.get_param_store().named_parameters())
 
     def asking(self, batch: Batch, query: Query) -> Batch:
-        """A batch for `run`, on the model's device. Runs on it share their work, unless a change might reach that."""
-        is_stock = self.is_stock()
-        return self.core.place(replace(batch.asking(query), is_stock=is_stock, cache={} if is_stock else None))
+        """A batch for `run`, on the model's device."""
+        return self.core.place(replace(batch.asking(query), cache={}))
 
-    def run(self, batch: Batch, global_draws: int, guided: bool = True) -> dict[str, Tensor]:
-        """The value of every site when the model is replayed against the guide, for many draws at once.
+    def run(self, batch: Batch, global_draws: int, guided: bool = True) -> tuple[dict[str, Tensor], Any]:
+        """The value of every site when the model is replayed against the guide, and the state that it returns.
 
-        Draws add leading axes: [path] for sites in the plate of stays, and [draw, 1] for the others.
+        Many draws are taken at once. They add leading axes: [path] in the plate of stays, and [draw, 1] outside it.
         """
         draws = SharedDraws(global_draws, self.core.paths, batch.start + batch.steps)
-        with self.evaluating(), seeded(0, batch.values.device), unchecked(), draws:
+        if batch.cache:
+            batch.cache.clear()
+        with self.evaluating(), unchecked(), draws:
             if guided:
                 self.guide(batch)
-            self.model(batch)
-        return draws.values
+            return draws.values, self.model(batch)
 
-    def _parts(self) -> list[nn.Module]:
-        # Several times faster than `modules()`, which builds names; a live update would notice.
-        parts: list[Any] = [self.modules]
-        for part in parts:
-            if part._modules:
-                parts.extend(filter(partial(is_not, None), part._modules.values()))
-        return parts
+
+class _ParametersOn(Messenger):
+    """Move each `pyro.param` of hand-written code to the model's device and precision, in the store."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def _pyro_post_param(self, msg: Any) -> None:
+        value, where = msg["value"], (self.model.device, self.model.dtype)
+        of_a_module = any(isinstance(start, nn.Parameter) for start in msg["args"])
+        if value.is_floating_point() and (value.device, value.dtype) != where and not of_a_module:
+            store = pyro.get_param_store()
+            store[msg["name"]] = value.detach().to(*where)
+            msg["value"] = store[msg["name"]]

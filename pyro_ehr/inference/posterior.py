@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from numbers import Real
 from typing import Any
 
@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import expit
 
+from pyro_ehr.arguments import require_room, tails, whole_number
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.batch import Query
 from pyro_ehr.data.grid import MAX_STEPS
@@ -20,11 +21,11 @@ from pyro_ehr.data.time import TOLERANCE, Duration, step_index, to_hours
 from pyro_ehr.errors import LimitError, SettingError
 from pyro_ehr.files import PathLike
 from pyro_ehr.inference import checks, imputation, risk, storage
-from pyro_ehr.inference.arguments import require_room, tails, whole_number
 from pyro_ehr.inference.calibration import Calibration, require_both_outcomes
 from pyro_ehr.inference.monitor import Monitor
-from pyro_ehr.inference.pair import Pair, Program
+from pyro_ehr.inference.pair import Program
 from pyro_ehr.inference.results import Results
+from pyro_ehr.inference.snapshot import Snapshot
 
 HISTORY = ["stage", "epoch", "train_loss", "validation_loss", "seconds"]
 MAX_GB = 4.0
@@ -36,21 +37,33 @@ class Posterior:
     """Results in the user's units, under the user's stay ids and feature names. `time` is a step's end, in hours.
 
     Each comes from running the guide and then the model, so a change to either shows in all of them. `low` and `high`
-    bound the central `interval`. The model and guide are shared, not copied: training them further changes the results.
+    bound the central `interval`. A posterior is a value: training the model further changes none of its answers.
 
     Attributes:
+        model, guide: those that it was made from, to train further. Results come from a copy.
         history: one row for each epoch of `fit`.
         calibrations: the map of the log odds, for "risk" and for "trajectory".
     """
 
     def __init__(self, model: Program, guide: Program) -> None:
-        self.model, self.guide, self._pair = model, guide, Pair(model, guide)
+        self.model, self.guide, self._pair = model, guide, Snapshot(model, guide)
         self.history = pd.DataFrame(columns=HISTORY)
         self.calibrations = {"risk": Calibration(), "trajectory": Calibration()}
 
     def __repr__(self) -> str:
         schema = self.schema
         return f"Posterior({type(self._pair.core).__name__}, {len(schema.features)} features, step {schema.step:g} h)"
+
+    def __copy__(self) -> "Posterior":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._pair.watched is not None:
+            raise SettingError("a posterior of hand-written code cannot be pickled; use `save`, and `load(rebuild=)`")
+        model, guide = deepcopy((self._pair.model, self._pair.guide))
+        return vars(self) | {"model": model, "guide": guide}
 
     @property
     def schema(self) -> Schema:
@@ -161,15 +174,15 @@ class Posterior:
         grid = core.grid(cohort.select(cohort.stays[:: math.ceil(len(cohort) / count)]))
         batch = self._pair.asking(grid.batch(np.arange(len(grid))), "imputation")
         with self._pair.evaluating():
-            found = core.diagnostics(batch, self._pair.run(batch, 1))
+            found = core.diagnostics(batch, self._pair.run(batch, 1)[0])
         result = xr.Dataset({name: (dims, values.cpu().numpy()) for name, (dims, values) in found.items()})
         names = list(self.schema.features)
         coords = {"feature": names, "other_feature": names, "time": self.schema.times(batch.steps)}
         return result.assign_coords({dim: coords[str(dim)] for dim in result.dims})
 
-    def monitor(self, static: Mapping[str, Any] | None = None, interval: float = 0.9) -> Monitor:
-        """Follow one stay as its data arrive."""
-        return Monitor(self._pair, self.calibrations["trajectory"], {} if static is None else static, interval)
+    def monitor(self, static: Mapping[str, Any] | None = None, interval: float = 0.9, stay: Any = None) -> Monitor:
+        """Follow one stay as its data arrive. `stay` is its id, for a model that reads `batch.ids`."""
+        return Monitor(self._pair, self.calibrations["trajectory"], {} if static is None else static, interval, stay)
 
     def restore_monitor(self, path: PathLike) -> Monitor:
         """Go on from `Monitor.save`."""

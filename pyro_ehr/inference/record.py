@@ -2,15 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from numpy.typing import NDArray
 
-from pyro_ehr.data.batch import Batch, Memory, Rows
 from pyro_ehr.data.events import Events
 from pyro_ehr.data.grid import MAX_STEPS, Grid
 from pyro_ehr.data.per_stay import checked_static
@@ -26,14 +22,14 @@ ONLY_STAY = np.arange(1)
 class Record:
     """`steps` holds the entries of each step that has any."""
 
-    def __init__(self, model: Model, static: Mapping[str, Any]) -> None:
+    def __init__(self, model: Model, static: Mapping[str, Any], stay: Any = None) -> None:
+        self.stay = stay
         self.model, self.schema, self.static = model, model.schema, dict(static)
         self.schema.check_names([], [], list(self.static))
         self.steps: dict[int, Entries] = {}
         self._static = self.schema.encode_static(checked_static(pd.DataFrame([self.static]), pd.RangeIndex(1)))
         self._features = {name: position for position, name in enumerate(self.schema.features)}
         self._treatments = {name: position for position, name in enumerate(self.schema.treatments)}
-        self._empty_step = model.place(self.grid(0, 1).batch(ONLY_STAY).asking("trajectory"))
 
     def step_of(self, hours: float) -> int:
         step = int(step_index(min(hours, (MAX_STEPS + 1) * self.schema.step), self.schema.step))
@@ -68,37 +64,8 @@ class Record:
             return Events(tuple(positions), stay, time - first * self.schema.step, series.astype(np.int32), value)
 
         parts = events(False, self._features), events(True, self._treatments), np.array([steps]), self._static
-        return Grid(self.schema, *parts, np.array([np.nan]), self.model.settings.own_times)
-
-    def step_batch(self, step: int, memory: Memory) -> Batch:
-        """One step, for an unchanged model. A `Grid` gives the same, and its packing would be a fifth of an update."""
-        if self.model.settings.own_times:
-            batch = self.model.place(self.grid(step, 1).batch(ONLY_STAY).asking("trajectory"))
-            return replace(batch, memory=memory, is_stock=True)
-        totals, counts = np.zeros((2, len(self._features)))
-        given = np.zeros(len(self._treatments))
-        for (is_treatment, _, name), value in self.steps.get(step, {}).items():
-            if is_treatment:
-                given[self._treatments[name]] = 1
-            else:
-                totals[self._features[name]] += value
-                counts[self._features[name]] += 1
-        counts *= self.schema.scaling.learned
-        empty, (seen,) = self._empty_step, counts.nonzero()
-
-        def like(model: torch.Tensor, array: NDArray) -> torch.Tensor:
-            return torch.as_tensor(array[None, None], dtype=model.dtype, device=model.device)
-
-        cell = like(empty.rows.cell, seen) if len(seen) else empty.rows.cell
-        return replace(
-            empty,
-            values=like(empty.values, self.schema.scaling.to_model(totals / np.maximum(counts, 1)) * (counts > 0)),
-            mask=like(empty.mask, counts > 0),
-            counts=like(empty.counts, np.minimum(counts, np.iinfo(np.uint8).max)),
-            treatments=like(empty.treatments, given),
-            rows=Rows(empty.rows.gap, cell, None, empty.rows.last, np.array([len(seen)])),
-            memory=memory,
-            is_stock=True,
+        return Grid(
+            self.schema, *parts, np.array([np.nan]), np.array([self.stay], object), self.model.settings.own_times
         )
 
 

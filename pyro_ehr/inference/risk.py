@@ -1,15 +1,16 @@
 """From a model's draws of the log odds to risks with intervals."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
+from pyro_ehr.arguments import tails
 from pyro_ehr.data.batch import Batch, Query
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.errors import DataError, TrainingError
-from pyro_ehr.inference.arguments import tails
 from pyro_ehr.inference.calibration import Calibration
 from pyro_ehr.inference.pair import Pair
 
@@ -20,15 +21,17 @@ LEAST_WEIGHT_DRAWS = 16
 MOST_LOG_ODDS = 35.0
 
 
-def log_odds_draws(pair: Pair, batch: Batch, guided: bool = True) -> NDArray[np.float32]:
-    """[stay, step, draw] over the weights, the latent paths and the members, for a batch that asks for a risk."""
+def log_odds_draws(pair: Pair, batch: Batch, guided: bool = True) -> tuple[NDArray[np.float32], Any]:
+    """[stay, step, draw] over the weights, the latent paths and the members, and the model's state."""
     if not pair.core.predicts_risk:
         raise DataError("this model was trained without labels, so it imputes and gives no risk")
-    sites = pair.run(batch, max(LEAST_WEIGHT_DRAWS, DRAWS // pair.core.paths), guided)
-    draws = sites["log_odds"].movedim((-3, -1), (0, 1)).flatten(2).float().cpu().numpy()
+    sites, state = pair.run(batch, max(LEAST_WEIGHT_DRAWS, DRAWS // pair.core.paths), guided)
+    rows = sites["log_odds"].movedim((-3, -1), (0, 1))
+    rows = rows.reshape(*rows.shape[:2], -1, rows.shape[-1])
+    draws = (pair.core.additive.pooled(rows) if pair.core.additive else rows.flatten(2)).float().cpu().numpy()
     if not np.isfinite(draws).all():
         raise TrainingError("the model gives risks that are not finite; its training has diverged")
-    return draws
+    return draws, state
 
 
 def batches(pair: Pair, grid: Grid, query: Query) -> Iterator[tuple[NDArray, Batch]]:
@@ -54,7 +57,7 @@ def log_odds(pair: Pair, grid: Grid, query: Query, interval: float) -> NDArray[n
     """[3, stay, step] as in `summarise`, with NaN after a stay's end. The query "risk" has one step."""
     result = np.full((3, len(grid), grid.lengths.max() if query == "trajectory" else 1), np.nan)
     for group, batch in batches(pair, grid, query):
-        band = summarise(log_odds_draws(pair, batch), interval)
+        band = summarise(log_odds_draws(pair, batch)[0], interval)
         steps = np.arange(band.shape[-1])
         result[:, group, : len(steps)] = np.where(steps < batch.lengths[:, None], band, np.nan)
     return result

@@ -1,7 +1,6 @@
 """The saved model: a zip file of config.json, weights.safetensors and their checksum."""
 
 import hashlib
-import inspect
 import json
 import zipfile
 import zlib
@@ -19,25 +18,26 @@ from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.errors import ModelFileError, SettingError, TrainingError
 from pyro_ehr.files import PathLike, atomic_path
-from pyro_ehr.guides import Guide
 from pyro_ehr.guides.base import GUIDES
+from pyro_ehr.inference import format1
 from pyro_ehr.inference.calibration import Calibration
+from pyro_ehr.inference.outline import BOUNDS, is_ours
 from pyro_ehr.inference.pair import Pair, Program
-from pyro_ehr.inference.runtime import seeded, usable_device
+from pyro_ehr.inference.snapshot import Snapshot
 from pyro_ehr.models import Model
 from pyro_ehr.models.base import MODELS, registered_name
-from pyro_ehr.nn.outcome import OutcomeLoss
-from pyro_ehr.nn.shortcuts import is_unpatched
+from pyro_ehr.runtime import HOST, seeded, usable_device
 
-FORMAT = 1
+FORMAT = 2
 CONFIG, WEIGHTS, CHECKSUM = "config.json", "weights.safetensors", "sha256"
-BOUNDS = "_constraint."
 Rebuild = Callable[[Model], tuple[Program, Program]]
 
 
-def write(path: PathLike, pair: Pair, calibrations: dict[str, Calibration], history: pd.DataFrame) -> None:
+def write(path: PathLike, pair: Snapshot, calibrations: dict[str, Calibration], history: pd.DataFrame) -> None:
     model = pair.core
-    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in _tensors(pair).items()}
+    tensors = {
+        name: tensor.detach().cpu().contiguous().clone() for name, tensor in _tensors(pair, not pair.is_plain).items()
+    }
     # A buffer, such as an attention mask, may be infinite on purpose.
     infinite = any(parameter.isinf().any() for parameter in pair.modules.parameters())
     if infinite or any(tensor.isnan().any() for tensor in tensors.values()):
@@ -47,7 +47,7 @@ def write(path: PathLike, pair: Pair, calibrations: dict[str, Calibration], hist
         "written_by": pyro_ehr.__version__,
         "model": registered_name(type(model)),
         "guide": registered_name(type(pair.guide)),
-        "needs_rebuild": not _follows_from_settings(pair),
+        "needs_rebuild": not pair.needs_no_code,
         "dtype": str(model.dtype).removeprefix("torch."),
         "schema": model.schema.to_json(),
         "settings": asdict(replace(model.settings, weights=model.weights)),
@@ -62,6 +62,8 @@ def write(path: PathLike, pair: Pair, calibrations: dict[str, Calibration], hist
 
 def read(path: PathLike, device: str, rebuild: Rebuild | None) -> tuple[Pair, dict[str, Calibration], pd.DataFrame]:
     config, tensors = _open(path)
+    if config["format"] == 1:
+        config, tensors = format1.upgraded(config, tensors)
     if config["needs_rebuild"] and rebuild is None:
         raise ModelFileError(f"{path} holds a model or guide that was changed in code; pass `rebuild=` to `load`")
     model_class = _registered(MODELS, config["model"], path)
@@ -73,14 +75,14 @@ def read(path: PathLike, device: str, rebuild: Rebuild | None) -> tuple[Pair, di
         raise ModelFileError(
             f"{path} was written by pyro-ehr {config['written_by']}, with settings that this release lacks ({error})"
         ) from error
-    with seeded(0, torch.device("cpu")):
+    with seeded(0, HOST), HOST:
         model = model_class(*parts)
         programs = rebuild(model) if rebuild else (model, _registered(GUIDES, config["guide"], path)(model))
     if not isinstance(programs, tuple | list) or len(programs) != 2:
         raise SettingError(f"rebuild must return (model, guide), not {type(programs).__name__}")
     pair = Pair(*programs)
-    pair.modules.to(usable_device(device), getattr(torch, config["dtype"]))
-    own = _tensors(pair)
+    pair.modules.to(usable_device(device), getattr(torch, config["dtype"])).eval()
+    own = _tensors(pair, rebuild is not None or not all(is_ours(type(program)) for program in programs))
     shapes = [{(name, tensor.shape) for name, tensor in side.items()} for side in (own, tensors)]
     if shapes[0] != shapes[1]:
         raise ModelFileError(
@@ -117,12 +119,13 @@ def _checksum(members: dict[str, bytes]) -> bytes:
     return hashlib.sha256(members[CONFIG] + members[WEIGHTS]).hexdigest().encode()
 
 
-def _tensors(pair: Pair) -> dict[str, torch.Tensor]:
+def _tensors(pair: Pair, has_own_code: bool) -> dict[str, torch.Tensor]:
+    """The modules' weights, and the `pyro.param`s of hand-written code."""
     store = {}
-    # This run comes first, as a guide may make its parameters when it is first called.
-    if not pair.is_stock():
-        store = pair.store_parameters(pair.core.place(Grid.empty(pair.core.schema).batch(np.arange(1))))
-    # GPyTorch keeps its constraints' bounds as buffers. They are constants, under names that are not ours to keep.
+    if has_own_code:
+        # This run comes first, as a guide may make its parameters when it is first called.
+        in_guide, in_model = pair.store_parameters(pair.core.place(Grid.empty(pair.core.schema).batch(np.arange(1))))
+        store = in_guide | in_model
     tensors = {name: tensor for name, tensor in pair.modules.state_dict().items() if BOUNDS not in name}
     return tensors | {f"store.{name}": tensor for name, tensor in store.items()}
 
@@ -131,36 +134,3 @@ def _registered(classes: dict[str, Any], name: str, path: PathLike) -> Any:
     if name not in classes:
         raise ModelFileError(f"{path} needs the class {name}; define or import it before `load`")
     return classes[name]
-
-
-def _follows_from_settings(pair: Pair) -> bool:
-    """Whether the classes, the schema and the settings alone would build this very pair."""
-    model, guide = pair.core, pair.guide
-    if pair.model is not model or not isinstance(guide, Guide):
-        return False
-    with seeded(0, torch.device("cpu")):
-        try:
-            fresh = type(model)(model.schema, model.settings)  # type: ignore[call-arg]
-            rebuilt = Pair(fresh, type(guide)(fresh))
-        except TypeError:
-            # A subclass takes arguments of its own.
-            return False
-    return _outline(pair) == _outline(rebuilt)
-
-
-def _outline(pair: Pair) -> list[Any]:
-    """All that the saved tensors cannot restore: classes, plain attributes, hooks, shapes and constraints' bounds."""
-    outline: list[Any] = [
-        (name, tensor.float().tolist() if BOUNDS in name else tensor.shape)
-        for name, tensor in pair.modules.state_dict().items()
-    ]
-    for name, part in pair.modules.named_modules():
-        attributes = {key: value for key, value in vars(part).items() if _is_plain(key, value)}
-        outline.append((name, type(part), attributes, is_unpatched(part)))
-    return outline
-
-
-def _is_plain(key: str, value: Any) -> bool:
-    """Whether an attribute is a choice, such as a kernel's smoothness, rather than passing state."""
-    public = not key.startswith("_") and key not in ("training", "seed", "base_score")
-    return inspect.isroutine(value) or (public and isinstance(value, int | float | str | OutcomeLoss))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 
 from pyro_ehr.data.batch import Batch
@@ -18,11 +19,13 @@ from pyro_ehr.data.hiding import hide_for_training
 from pyro_ehr.errors import TrainingError
 from pyro_ehr.inference.distributed import Team
 from pyro_ehr.inference.objective import Objective
-from pyro_ehr.inference.runtime import seeded
-from pyro_ehr.models.stage import Stage
+from pyro_ehr.models.stages import Stage
+from pyro_ehr.runtime import seeded
 
 Weighted = tuple[Batch, float]
 MAX_VALIDATION_BATCHES = 32
+# For `Objective.quick`.
+QUICK_RATE = 0.05
 
 
 @dataclass
@@ -54,14 +57,16 @@ class StageRun:
         """Train from `progress` on, and end, whatever happens, with the best weights so far."""
         stage = self.stage
         with self._frozen() as parameters:
-            if not self._has_gradient():
+            batch, _ = next(self._batches(self.train, [np.arange(1)], stage.terms, False, 0))
+            # A user may have frozen all that the stage would train, or have given its terms no weight.
+            if not parameters or not self.objective.begin_stage(batch):
                 return
-            self._parameters, self._optimizer = parameters, stage.optimizer(parameters)
-            self._rates = [group["lr"] for group in self._optimizer.param_groups]
+            done, total = progress.epoch * self.steps, stage.epochs * self.steps
+            self._parameters, self._optimizer = parameters, self._new_optimizer(parameters)
+            self._schedule = LambdaLR(self._optimizer, lambda k: stage.decay((done + k) / self.steps, stage.epochs))
             if progress.optimizer:
                 self._optimizer.load_state_dict(progress.optimizer)
             progress.best_weights = progress.best_weights or self._weights()
-            done, total = progress.epoch * self.steps, stage.epochs * self.steps
             try:
                 self._refill_caches(progress.epoch)
                 bar = tqdm(desc=stage.name, total=total, initial=done, disable=not show)
@@ -79,11 +84,9 @@ class StageRun:
         where = f"epoch {epoch + 1} in the stage {stage.name!r}"
         with self._seeded(epoch):
             for step, (batch, weight) in enumerate(self._epoch(epoch)):
-                factor = stage.decay(epoch + step / self.steps, stage.epochs)
-                for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-                    group["lr"] = float(rate * factor)
                 loss = loss_of(batch) * weight
                 losses.append(self.step(loss, self._parameters, self._optimizer, f"step {step + 1} of {where}"))
+                self._schedule.step()
                 bar.update()
         self.team.agree_on(self.objective)
         train_loss, held_out = self.team.mean(float(np.mean(losses))), self._validate()
@@ -107,11 +110,12 @@ class StageRun:
         optimizer.step()
         return value
 
-    def _has_gradient(self) -> bool:
-        """False where a user has frozen all that the stage would train, or has given its terms no weight."""
-        batch, _ = next(self._batches(self.train, [np.arange(1)], self.stage.terms, False, 0))
-        with self.objective.pair.evaluating(), torch.enable_grad(), seeded(0, self.model.device):
-            return self.objective(batch).requires_grad
+    def _new_optimizer(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
+        quick, usual = ([p for p in parameters if (p in self.objective.quick) == wanted] for wanted in (True, False))
+        optimizer = self.stage.optimizer(usual or quick)
+        if usual and quick:
+            optimizer.add_param_group({"params": quick, "lr": QUICK_RATE})
+        return optimizer
 
     def _refill_caches(self, epoch: int) -> None:
         """After a resume, repeat the pass that filled these batches' caches, as what they hold may be random."""
@@ -137,7 +141,7 @@ class StageRun:
         rng = self._random(2, key, self.team.rank)
         for own, weight in map(self.team.share, groups):
             batch = hide_for_training(grid.batch(own), rng, self.stage.hide_rate, self.stage.hide_gaps)
-            batch = replace(batch, terms=terms, is_stock=self.objective.is_stock, cache={} if cached else None)
+            batch = replace(batch, terms=terms, experts=self.stage.experts, cache={} if cached else None)
             yield self.model.place(batch), weight
 
     def _epoch(self, epoch: int) -> Iterable[Weighted]:
@@ -164,7 +168,7 @@ class StageRun:
             cached = any(batch.cache for batch, _ in self._kept[1])
             self._held_out = list(self._batches(self.validation, groups, self.stage.judged_by, cached, 0))
         total, stays = 0.0, 0
-        with self.objective.pair.evaluating(), seeded(0, self.model.device):
+        with self.objective.pair.evaluating():
             for batch, weight in self._held_out:
                 if weight:
                     total, stays = total + self.objective.held_out_loss(batch), stays + len(batch)
@@ -173,12 +177,17 @@ class StageRun:
     @contextmanager
     def _frozen(self) -> Iterator[list[Tensor]]:
         """Freeze what the stage leaves alone, and yield the parameters that remain."""
-        parts = self.objective.parts
-        frozen = [*self.stage.frozen, *([parts["guide"]] if "guide" in parts and not self.stage.trains_guide else [])]
-        thawed = [parameter for part in frozen for parameter in part.parameters() if parameter.requires_grad]
-        parts.train()
-        for part in frozen:
-            part.eval().requires_grad_(False)
+        objective, stage = self.objective, self.stage
+        parts, kept = objective.parts, {p for part in stage.frozen for p in part.parameters()}
+        kept |= set() if stage.trains_guide else set(objective.of_guide)
+        kept |= set(objective.parameters()) - objective.quick if stage.offset == "alone" else set()
+        kept |= set(objective.of_offset) if stage.offset == "frozen" else set()
+        thawed = [parameter for parameter in kept if parameter.requires_grad]
+        parts.train(stage.offset != "alone")
+        for part in [*stage.frozen, *([parts["guide"]] if "guide" in parts and not stage.trains_guide else [])]:
+            part.eval()
+        for parameter in thawed:
+            parameter.requires_grad_(False)
         try:
             yield [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
         finally:

@@ -1,9 +1,9 @@
 """What the models share: their data, the weighted terms of their objective, and the sites that `Posterior` reads."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import fields, replace
-from functools import cached_property
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from scipy.special import logit
 from torch import Tensor, nn
 
+from pyro_ehr.arguments import whole_number
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.grid import Grid
@@ -20,23 +21,23 @@ from pyro_ehr.data.hiding import hide_for_training
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.data.time import Duration
 from pyro_ehr.errors import SettingError
-from pyro_ehr.gp import MultitaskGP, Solver
+from pyro_ehr.gp import MultitaskGP, Solver, time_kernels
 from pyro_ehr.gp.variogram import match_moments
+from pyro_ehr.models import stages
+from pyro_ehr.models.experts import Risk, Weights, aligned, judge
 from pyro_ehr.models.parameters import register
 from pyro_ehr.models.settings import Settings
-from pyro_ehr.models.sites import per_stay, unchecked_normal
-from pyro_ehr.models.stage import Stage
+from pyro_ehr.models.sites import per_stay, predicting, unchecked_normal
 from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.emission import GaussianEmission, QuantileEmission, at_targets
-from pyro_ehr.nn.outcome import OutcomeLoss
-from pyro_ehr.nn.quantiles import pinball_loss
+from pyro_ehr.nn.quantiles import pinball_surprise
 from pyro_ehr.nn.summaries import Inputs, Summaries
+from pyro_ehr.outcomes import Binary
+from pyro_ehr.runtime import HOST, seeded
 
 MODELS: dict[str, type["Model"]] = {}
 # `from_cohort` reads starting values off at most this many steps of the training stays.
 SAMPLE_STEPS = 50_000
-# An additive model's weight in the log odds, beside a network's.
-ADDITIVE_SHARE = 0.6
 
 
 def registered_name(cls: type) -> str:
@@ -45,38 +46,49 @@ def registered_name(cls: type) -> str:
 
 
 class Model(nn.Module):
-    """A Pyro model of a `Batch`. A subclass writes `story` and `stages`, and names its `PRESETS`.
+    """A Pyro model of a `Batch`. A subclass builds its parts and writes `story`.
 
     Attributes:
         schema: the features, scales and step, from the training cohort.
         settings: the sizes and options. They and the schema are all that `load` needs to rebuild the model.
         weights: the weight of each term of the objective; change them freely.
-        gp: a multitask GP. It is the copula that ties imputed cells together.
+        outcome: the likelihood of the network's scores.
+        gp: the copula that ties imputed cells together. A model may bring a GP of its own for that.
         emission: the distribution of an imputed cell; see `nn.emission`.
         weight_shape, weight_scale: the shape of the read-out's weights, and their prior standard deviation.
-        weight_information: the rough mean square of what each weight multiplies, for the guide's starting width.
     """
 
-    PRESETS: ClassVar[Mapping[str, Any]]
-    gp: MultitaskGP
-    loss: OutcomeLoss
+    PRESETS: ClassVar[Mapping[str, Any]] = {"default": Settings()}
     weight_shape: tuple[int, int]
-    weight_scale: float
-    weight_information: float
+    # The rough mean square of what each weight multiplies, for the guide's starting width.
+    weight_information = 0.5
+    # How many draws of the per-stay latents a result needs.
+    paths = 1
+    # Whether `predict` differs from the last step of `trajectory`.
+    has_final_readout = False
     seed = 0
+    base_score: Tensor
+    emission_is_trained: Tensor
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         MODELS[registered_name(cls)] = cls
 
-    def __init__(self, schema: Schema, settings: Settings) -> None:
+    def __init__(
+        self, schema: Schema, settings: Settings, outcome: Binary | None = None, gp: MultitaskGP | None = None
+    ) -> None:
         super().__init__()
         self.schema, self.settings, self.weights = schema, settings, dict(settings.weights)
+        self.outcome, features = outcome or Binary(), len(schema.features)
+        kernels = "ou+ou+ou", schema.step, schema.usual_steps
+        self.gp = gp or MultitaskGP(features, time_kernels(*kernels)).requires_grad_(False)
         self.emission: nn.Module = GaussianEmission()
         if settings.emission == "quantile":
-            self.emission = QuantileEmission(len(schema.features), len(schema.static_columns), schema.steps)
+            self.emission = QuantileEmission(features, len(schema.static_columns), schema.steps)
         self.additive: AdditiveRisk | None = None
         self.summaries: Summaries | None = None
+        self.register_buffer("base_score", self.outcome.score(torch.tensor(self.base_log_odds)))
+        self.register_buffer("emission_is_trained", torch.tensor(False))
         self._passes = 0
 
     @classmethod
@@ -86,53 +98,72 @@ class Model(nn.Module):
         """Learn the features and their scales from `cohort` alone. `changes` override the preset's settings."""
         if preset not in cls.PRESETS:
             raise SettingError(f"unknown preset {preset!r}; choose from {list(cls.PRESETS)}")
-        settings = cls.PRESETS[preset]
-        known = [field.name for field in fields(settings)]
-        if unknown := sorted(set(changes) - set(known)):
-            raise SettingError(f"unknown settings {unknown}; {cls.__name__} has {known}")
-        if unknown := sorted(set(changes.get("weights", ())) - set(settings.weights)):
-            raise SettingError(f"unknown terms {unknown}; {cls.__name__} has {list(settings.weights)}")
-        settings = replace(settings, **changes | {"weights": {**settings.weights, **changes.get("weights", {})}})
+        settings = cls.PRESETS[preset].changed(changes, cls.__name__)
         schema = Schema.learn(cohort, settings.step if step is None else step, settings.tail, settings.unskew)
         # The order of the ids, not of the rows, picks the sample.
         by_id = cohort.stays[np.argsort(cohort.stays.astype(str))]
         sample = cohort.select(np.random.default_rng(0).permutation(by_id)[: max(1, SAMPLE_STEPS // schema.steps)])
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            model = cls(schema, settings)  # type: ignore[call-arg]
-        model.seed = seed
-        with torch.no_grad():
+        # On the host, so that a seed gives one model whatever the device.
+        with seeded(seed, HOST), HOST, torch.no_grad():
+            model = cls(schema, settings)
+            model.seed = seed
             model.initialise(model.grid(sample))
-        return model
+        return model.to(torch.get_default_device())
 
     def initialise(self, sample: Grid) -> None:
         """Take starting values from some training stays."""
         match_moments(self.gp, sample.batch(np.arange(len(sample))), self.schema.step)
         if self.summaries:
-            batch = sample.batch(np.arange(min(len(sample), max(1, SAMPLE_STEPS // 4 // self.schema.steps))))
-            series, context = (part[batch.valid] for part in self.summaries(batch, None, self.estimate(batch)))
+            stays = min(len(sample), max(1, SAMPLE_STEPS // 4 // self.schema.steps))
+            batch = self.place(sample.batch(np.arange(stays)))
+            series, context = (part[batch.valid] for part in self.summaries(batch, None, self.estimate(batch))[:2])
             self.summaries.standardise(series)
             if self.additive:
                 self.additive.place_ramps(Inputs(self.summaries.standardised_(series), context))
+
+    def add_summaries(self, estimated: bool) -> Summaries:
+        """Give the model running summaries and, as its settings say, the additive expert on them."""
+        schema = self.schema
+        sizes = len(schema.features), len(schema.treatments), len(schema.static_columns), schema.usual_steps
+        self.summaries = Summaries(*sizes, estimated)
+        self.additive = AdditiveRisk(self.summaries) if self.predicts_risk and self.settings.additive else None
+        return self.summaries
 
     def estimate(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
         """What the model adds to `Summaries`, if anything."""
         return None
 
-    def story(self, batch: Batch) -> None:
-        """The sample statements."""
+    def story(self, batch: Batch) -> Any:
+        """The sample statements. Returns the state that a later batch can go on from, or None."""
         raise NotImplementedError
 
-    def stages(self) -> list[Stage]:
+    def generate(self, batch: Batch) -> None:
+        """The site "replicate" [..., stay, time, feature]: stays drawn from the model alone."""
         raise NotImplementedError
+
+    def offset(self, batch: Batch) -> Tensor | float:
+        """Log odds that broadcast to [..., stay, step], added to every expert. It may call `pyro.sample`."""
+        return 0.0
+
+    def stages(self) -> list[stages.Stage]:
+        """The plan of `fit`."""
+        return stages.all_then_emission(self)
 
     def diagnostics(self, batch: Batch, sites: Mapping[str, Tensor]) -> dict[str, tuple[tuple[str, ...], Tensor]]:
         """Quantities worth a plot, each with the names of its axes, given the `sites` of an imputation of `batch`."""
         return {}
 
-    def forward(self, batch: Batch) -> None:
+    def forward(self, batch: Batch) -> Any:
+        if any(frame.f_globals.get("__name__") == "pyro.ops.jit" for frame, _ in traceback.walk_stack(None)):
+            raise SettingError(
+                "a Jit ELBO cannot run this model: it would fix one batch's stays and steps in its trace, and batches "
+                "differ in both. Use TraceMeanField_ELBO or Trace_ELBO"
+            )
         register(self, "model")
-        self.story(batch)
+        try:
+            return self.generate(batch) if batch.query == "replicate" else self.story(batch)
+        finally:
+            batch.memo.clear()
 
     @property
     def predicts_risk(self) -> bool:
@@ -143,9 +174,17 @@ class Model(nn.Module):
         return any(True for _ in self.emission.parameters())
 
     @property
-    def paths(self) -> int:
-        """How many draws of the per-stay latents a result needs."""
-        return 1
+    def base_log_odds(self) -> float:
+        return float(logit(self.schema.event_rate)) if self.predicts_risk else 0.0
+
+    @property
+    def weight_scale(self) -> float:
+        return self.settings.readout_scale / self.weight_shape[1] ** 0.5
+
+    @property
+    def precision(self) -> float:
+        """Of the prior on the risk networks' weights. The full one would silence them in a small cohort."""
+        return self.settings.precision * min(1, self.schema.labelled / 2000) ** 0.5
 
     @property
     def capacity(self) -> tuple[int, int]:
@@ -153,49 +192,47 @@ class Model(nn.Module):
         return (25_000 if self.device.type == "cpu" else 400_000) // self.paths, 4096
 
     @property
-    def has_final_readout(self) -> bool:
-        """Whether `predict` differs from the last step of `trajectory`."""
-        return False
-
-    @property
-    def is_incremental(self) -> bool:
-        """Whether one-step batches that share a `Memory` give what the whole stay would."""
-        return False
-
-    @property
     def device(self) -> torch.device:
-        return self.gp.likelihood.raw_noise.device
+        return self.base_score.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.gp.likelihood.raw_noise.dtype
+        return self.base_score.dtype
 
     def grid(self, cohort: Cohort, extra_steps: int = 0) -> Grid:
         return Grid.of(cohort, self.schema, self.settings.own_times, extra_steps)
 
-    def solver(self, batch: Batch) -> Solver:
-        """The GP conditioned on `batch`. The runs that make up one result share it through the batch's cache."""
-        if batch.cache is None or batch.query == "objective":
-            return self.gp.condition(batch)
+    def solver(self, batch: Batch, past: Any = None) -> Solver:
+        """The GP conditioned on `batch`. A result's story and its copula share it through the batch's cache."""
+        if batch.cache is None or batch.is_training:
+            return self.gp.condition(batch, past)
         if "solver" not in batch.cache:
-            batch.cache["solver"] = self.gp.condition(batch)
+            # Without the cache, which would then hold itself.
+            batch.cache["solver"] = self.gp.condition(replace(batch, cache=None), past)
         return batch.cache["solver"]
 
     def place(self, batch: Batch) -> Batch:
         """Move a batch to the model's device and precision."""
         return batch.to(self.device, self.dtype)
 
-    def batches(self, cohort: Cohort, batch_size: int = 64, seed: int | None = None) -> Iterator[Batch]:
-        """One pass over `cohort` for `SVI.step`. Without a seed, each call shuffles and hides cells anew."""
-        if batch_size < 1:
-            raise SettingError(f"batch_size must be at least 1, not {batch_size}")
+    def batches(
+        self, cohort: Cohort, batch_size: int = 64, seed: int | None = None, shuffle: bool = True
+    ) -> Iterator[Batch]:
+        """One pass over `cohort` for `SVI.step`. Without a seed, each call shuffles and hides cells anew.
+
+        With `shuffle=False` the stays keep their order and no cell is hidden, as `Predictive` needs.
+        """
+        size = whole_number("batch_size", batch_size, 1)
         self.schema.check(cohort)
+        grid = self.grid(cohort)
+        if not shuffle:
+            return (
+                self.place(grid.batch(group)) for group in np.split(np.arange(len(grid)), range(size, len(grid), size))
+            )
         self._passes += seed is None
-        grid, rng = self.grid(cohort), np.random.default_rng([self._passes, 0] if seed is None else [seed, 1])
+        rng = np.random.default_rng([self._passes, 0] if seed is None else [seed, 1])
         hiding = self.settings.hide_rate, self.learns_emission
-        return (
-            self.place(hide_for_training(grid.batch(group), rng, *hiding)) for group in grid.groups(batch_size, rng)
-        )
+        return (self.place(hide_for_training(grid.batch(group), rng, *hiding)) for group in grid.groups(size, rng))
 
     def stays(self, batch: Batch) -> AbstractContextManager:
         """The plate of per-stay sites. It scales them up to the training cohort, so global sites need no scale."""
@@ -204,15 +241,30 @@ class Model(nn.Module):
         with pyro.poutine.block():
             return pyro.plate("stays", max(self.schema.stays, len(batch)), subsample=positions, dim=-1)
 
+    def covers(self, batch: Batch, term: str) -> bool:
+        """Whether `term` is part of the objective that this batch is for."""
+        return batch.is_training and self.weights[term] > 0 and (batch.terms is None or term in batch.terms)
+
     def scores(self, batch: Batch, term: str) -> bool:
         """Whether this call is to add `term` to the objective."""
-        return batch.query == "objective" and self.weights[term] > 0 and (batch.terms is None or term in batch.terms)
+        return self.covers(batch, term) and not predicting()
 
-    def needs_risk(self, batch: Batch) -> bool:
-        return self.predicts_risk and (batch.query in ("risk", "trajectory") or self.scores(batch, "outcome"))
+    def term(self, batch: Batch, name: str) -> AbstractContextManager:
+        """Give the sites within the weight of the term `name`. Where training leaves it out, hide the observed ones."""
+        handlers = ExitStack()
+        handlers.enter_context(pyro.poutine.scale(scale=max(self.weights[name], 1e-12)))
+        if batch.is_training and not self.covers(batch, name):
+            handlers.enter_context(pyro.poutine.block(hide_fn=lambda site: bool(site.get("is_observed"))))
+        return handlers
 
     def factor(self, term: str, value: Tensor, name: str | None = None) -> None:
         pyro.factor(name or term, self.weights[term] * value)
+
+    def needs_risk(self, batch: Batch) -> bool:
+        return self.predicts_risk and (batch.query in ("risk", "trajectory") or self.covers(batch, "outcome"))
+
+    def needs_network(self, batch: Batch) -> bool:
+        return self.needs_risk(batch) and "network" in batch.experts
 
     def sample_weights(self, distribution: dist.TorchDistribution) -> Tensor:
         """The site "weights", for model and guide alike. Returns [..., row, size]."""
@@ -221,14 +273,22 @@ class Model(nn.Module):
         # Particles come with an axis of size 1 in the place of the stays.
         return weights if weights.dim() == 2 else weights.squeeze(-3)
 
-    def readout_weights(self, batch: Batch, penalised: list[nn.Module]) -> Tensor:
-        """Draw the read-out's weights, and score the Gaussian prior on the point-estimated `penalised` parts."""
+    def readout_weights(self, batch: Batch, penalised: Sequence[nn.Module] = ()) -> Weights:
+        """p(w): draw the risk's global sites, and score the Gaussian prior on the point-estimated `penalised` parts."""
         if self.scores(batch, "penalty"):
             matrices = [p for part in penalised for name, p in part.named_parameters() if "bias" not in name]
             log_prior = -self.precision / 2 * sum((p.square().sum() for p in matrices), batch.values.new_zeros(()))
             self.factor("penalty", log_prior + (self.additive.log_prior() if self.additive else 0))
         zeros = batch.values.new_zeros(self.weight_shape)
-        return self.sample_weights(unchecked_normal(zeros, self.weight_scale).to_event(2))
+        readout, offset = (
+            self.sample_weights(unchecked_normal(zeros, self.weight_scale).to_event(2)),
+            self.offset(batch),
+        )
+        if not isinstance(offset, Tensor) and offset == 0:
+            return Weights(readout, None)
+        offset = aligned(torch.as_tensor(offset, dtype=self.dtype, device=self.device), readout, batch)
+        with self.stays(batch):
+            return Weights(readout, pyro.deterministic("offset", offset, event_dim=1))
 
     def step_weights(self, batch: Batch, steps: Tensor) -> Tensor:
         """The weight in the outcome's loss of a score at `steps` [stay, step]. A usual stay's steps weigh 1 together.
@@ -239,49 +299,57 @@ class Model(nn.Module):
         weight = (steps + 1).clamp(max=usual).to(batch.values.dtype) ** power
         return weight * (steps <= batch.last[:, None]) / sum(step**power for step in range(1, usual + 1))
 
-    def outcome(self, batch: Batch, scores: Tensor, inputs: Inputs | None) -> tuple[Tensor, Tensor]:
-        """From the read-out's `scores` [..., row, stay, step]: their log factor [..., stay, step], and their log odds.
+    def experts(
+        self,
+        batch: Batch,
+        w: Weights,
+        scores: Tensor | None,
+        inputs: Inputs | None = None,
+        steps: Tensor | None = None,
+        stride: int = 1,
+    ) -> Risk:
+        """The network's `scores` [..., row, stay, step] and the additive expert's, on `inputs`, as one `Risk`.
 
-        Each row, and each additive model on `inputs`, has a loss of its own. They meet only in the log odds, which have
-        a row for every pairing of the two, so that their disagreement widens the interval.
+        `steps` [stay, step] says which steps they are for, by default all, and each stands for `stride` of them.
         """
-        scores, labels = scores + self.base_score, batch.labels[:, None]
-        log_odds, log_factor = self.loss.log_odds(scores), torch.zeros_like(labels)
-        wanted = self.scores(batch, "outcome")
-        if wanted:
-            log_factor = self.loss.log_factor(scores, labels).sum(-3)
-        if self.additive and inputs:
-            additive = self.additive(inputs) + float(logit(self.schema.event_rate))
-            log_odds = (
-                (1 - ADDITIVE_SHARE) * log_odds.unsqueeze(-3) + ADDITIVE_SHARE * additive.unsqueeze(-4)
-            ).flatten(-4, -3)
-            if wanted:
-                log_factor = log_factor + OutcomeLoss().log_factor(additive, labels).sum(-3)
-        return log_factor * batch.labelled[:, None], log_odds
+        if steps is None:
+            steps = torch.arange(batch.steps, device=batch.values.device).expand(len(batch), -1)
+        weight, risk = self.step_weights(batch, steps) * stride, None
+        if self.additive and inputs and "additive" in batch.experts:
+            risk = judge(batch, Binary(), self.additive(inputs) + self.base_log_odds, w.offset, steps, weight)
+        if scores is not None:
+            risk = self.judge_network(batch, w, scores, steps, weight).beside(risk)
+        assert risk is not None
+        return risk
+
+    def judge_network(self, batch: Batch, w: Weights, scores: Tensor, steps: Tensor, weight: Tensor) -> Risk:
+        return judge(batch, self.outcome, scores + self.base_score, w.offset, steps, weight)
 
     def report_risk(self, log_odds: Tensor) -> None:
-        """From [..., member, stay, step] to the site "log_odds" [..., stay, member, step]."""
+        """From [..., row, stay, step] to the site "log_odds" [..., stay, row, step]. `Predictive` gets an outcome."""
         pyro.deterministic("log_odds", log_odds.transpose(-3, -2), event_dim=2)
+        if predicting():
+            self.outcome.replicate(log_odds[..., -1].mean(-2))
 
     def needs_emission(self, batch: Batch) -> bool:
         return batch.query in ("imputation", "forecast") or (self.learns_emission and self.scores(batch, "emission"))
 
+    def reshapes_estimates(self, batch: Batch) -> bool:
+        """Whether a learned emission is in use. One that was never trained would only spoil the model's estimates."""
+        return self.learns_emission and (batch.is_training or bool(self.emission_is_trained))
+
     def emit(self, batch: Batch, mean: Tensor, scale: Tensor) -> None:
         """Impute `batch.targets` from the model's estimates [..., stay, time, feature]; see `nn.emission`."""
-        knots = self.emission(mean, scale, batch)
-        if batch.query != "objective":
+        usable = self.reshapes_estimates(batch) or not isinstance(self.emission, QuantileEmission)
+        knots = (self.emission if usable else GaussianEmission())(mean, scale, batch)
+        if not batch.is_training:
             pyro.deterministic("knots", knots.unsqueeze(-3), event_dim=2)
             return
-        # In units of the estimate's own spread, so that the long gaps do not drown out the short ones.
-        loss = pinball_loss(knots, batch.target_values) / at_targets(scale, batch).detach().clamp(min=0.1)
+        if knots.requires_grad:
+            knots.register_hook(self._note_emission_trained)
         with self.stays(batch):
-            self.factor("emission", -per_stay(loss, batch))
+            surprise = pinball_surprise(knots, batch.target_values, at_targets(scale, batch))
+            self.factor("emission", -per_stay(surprise, batch))
 
-    @property
-    def precision(self) -> float:
-        """Of the prior on the risk networks' weights. The full one would silence them in a small cohort."""
-        return self.settings.precision * min(1, self.schema.labelled / 2000) ** 0.5
-
-    @cached_property
-    def base_score(self) -> float:
-        return self.loss.score_for(self.schema.event_rate)
+    def _note_emission_trained(self, gradient: Tensor) -> None:
+        self.emission_is_trained.fill_(True)

@@ -1,9 +1,7 @@
 """MGP-MS (Zhang et al., 2022): a multitask GP whose posterior feeds a Transformer."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Literal
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pyro
@@ -14,267 +12,190 @@ from torch.nn import functional as F
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.errors import LimitError, SettingError
-from pyro_ehr.gp import MultitaskGP, Solver, time_kernels
+from pyro_ehr.gp import Marginal, MultitaskGP, Solver, time_kernels
+from pyro_ehr.gp.kalman import Filtered
+from pyro_ehr.models import stages
 from pyro_ehr.models.base import Model
-from pyro_ehr.models.settings import Settings
-from pyro_ehr.models.sites import plate_shape, remembered, unchecked_normal
-from pyro_ehr.models.stage import Stage, adam, emission_stages, risk_stage
-from pyro_ehr.nn.additive import AdditiveRisk
+from pyro_ehr.models.experts import Risk
+from pyro_ehr.models.presets import MGP_MS_PRESETS
+from pyro_ehr.models.settings import MGPMSSettings
+from pyro_ehr.models.sites import PerStay, predicting, remembered, unchecked_normal, unless_predicting
 from pyro_ehr.nn.heads import ConvolutionHead, GRUHead, TransformerHead, sinusoidal_positions
-from pyro_ehr.nn.outcome import OutcomeLoss
 from pyro_ehr.nn.risk import Embedding, StepReadout, TriangularReadout
-from pyro_ehr.nn.summaries import Inputs, Summaries, at_steps
-
-TERMS = {"measurements": 1.0, "emission": 1.0, "outcome": 1.0, "weights": 1.0, "penalty": 1.0}
-# The default head looks back over about this many tokens of a usual stay.
-TOKENS = 8
+from pyro_ehr.nn.summaries import Inputs, Running, at_steps
+from pyro_ehr.outcomes import Binary
 
 
-@dataclass(frozen=True, kw_only=True)
-class MGPMSSettings(Settings):
-    """Attributes, beside those of `Settings`:
+class State(NamedTuple):
+    """What a later batch needs of the steps so far. `tokens` has an entry for each earlier batch."""
 
-    kernel: a sum of "ou", "matern32", "matern52" and "se"; each term has its own feature covariance.
-    draws: Monte Carlo draws of the grid for each stay. With 0 the head gets the posterior mean and spread.
-    joint: whether the outcome's gradient reaches the GP.
-    head: the sequence network; `width`, `layers`, `heads` and `feed_forward` are its sizes.
-    readout: "triangular" is the paper's, with weights for each step; "step" reads the newest token alone.
-    class_weights: whether both classes weigh the same in the loss.
-    """
-
-    kernel: str = "ou+ou+ou"
-    draws: int = 0
-    joint: bool = False
-    head: Literal["transformer", "gru", "tcn"] = "transformer"
-    width: int = 96
-    layers: int = 1
-    heads: int = 2
-    feed_forward: int = 96
-    readout: Literal["step", "triangular"] = "step"
-    class_weights: bool = False
+    gp: Filtered | None = None
+    summaries: Running | None = None
+    tokens: tuple[Tensor, ...] = ()
 
 
 class MGPMS(Model):
     """p(x) p(f | x) p(y | f, w) p(w), with the head's input at t conditioned only on the data up to t.
 
-    Sites: "weights" (w); in the plate "stays", "measurements" (the GP's marginal likelihood of x), "paths" (standard
-    normal noise that Matheron's rule turns into exact draws of f, if `draws` > 0), "outcome" and "emission".
     Parts to replace: `gp`, `head`, `readout`, `emission`.
     """
 
-    PRESETS = {  # noqa: RUF012
-        "default": MGPMSSettings(weights=TERMS, members=4),
-        "paper": MGPMSSettings(
-            weights=TERMS | {"emission": 0.0, "penalty": 0.0},
-            step=4.0,
-            unskew=False,
-            emission="gaussian",
-            summaries=False,
-            feature_dropout=0.0,
-            dropout=0.3,
-            late_emphasis=0.0,
-            hide_rate=0.0,
-            recipe="paper",
-            kernel="se",
-            draws=50,
-            joint=True,
-            width=512,
-            layers=6,
-            heads=8,
-            feed_forward=2048,
-            readout="triangular",
-            class_weights=True,
-        ),
-    }
+    PRESETS = MGP_MS_PRESETS
     settings: MGPMSSettings
 
     def __init__(self, schema: Schema, settings: MGPMSSettings) -> None:
-        super().__init__(schema, settings)
-        features, treatments, static = len(schema.features), len(schema.treatments), len(schema.static_columns)
-        self.gp = MultitaskGP(features, time_kernels(settings.kernel, schema.step, schema.usual_steps))
+        features, width = len(schema.features), settings.width
+        outcome = Binary(
+            positive_weight=1 / schema.event_rate - 1 if settings.class_weights and schema.labelled else 1.0
+        )
+        gp = MultitaskGP(features, time_kernels(settings.kernel, schema.step, schema.usual_steps))
+        super().__init__(schema, settings, outcome, gp)
+        self.paths = max(settings.draws, 1)
         if not self.predicts_risk:
             return
-        series, context, width = features, treatments, settings.width
+        series, context, gain = features, len(schema.treatments), 1.0
         if settings.summaries:
-            self.summaries = Summaries(features, treatments, static, schema.usual_steps, estimated=True)
-            series, context = features * self.summaries.channels, self.summaries.context_size
-            self.additive = AdditiveRisk(self.summaries)
-        self.embedding = Embedding(
-            settings.members, series, context, width, settings.feature_dropout, 3.0 if self.summaries else 1.0
-        )
+            summaries = self.add_summaries(estimated=True)
+            series, context, gain = features * summaries.channels, summaries.context_size, 3.0
+        self.embedding = Embedding(settings.members, series, context, width, settings.feature_dropout, gain)
         self.head = _head(settings)
-        triangular = settings.readout == "triangular"
+        triangular, static = settings.readout == "triangular", len(schema.static_columns)
         self.readout = TriangularReadout(width, schema.steps, static) if triangular else StepReadout(width)
-        self.weight_shape = settings.members, self.readout.size
-        self.weight_scale = (1 if triangular else 2) / self.readout.size**0.5
-        self.weight_information = 4.0 if triangular else 0.5
-        self.loss = OutcomeLoss(positive_weight=1 / schema.event_rate - 1 if settings.class_weights else 1.0)
+        self.weight_shape, self.weight_information = (settings.members, self.readout.size), 4.0 if triangular else 0.5
         # Summaries cover the steps in between, so tokens can be far apart; each step still gets its own risk.
-        self.stride = max(1, round(schema.usual_steps / TOKENS)) if self.summaries and not triangular else 1
+        self.stride = max(1, round(schema.usual_steps / settings.tokens)) if self.summaries and not triangular else 1
 
-    def story(self, batch: Batch) -> None:
-        solver = cache(lambda: self.solver(batch))
-        if self.scores(batch, "measurements"):
-            if any(True for _ in self.gp.named_priors()):
-                self.factor("measurements", torch.as_tensor(self.gp.log_hyperprior()), name="kernel_prior")
-            with self.stays(batch):
-                self.factor("measurements", solver().log_likelihood())
+    def story(self, batch: Batch) -> State | None:
+        past, state = batch.state or State(), None
+        gp = self.solver(batch, past.gp)
+        if self.scores(batch, "measurements") and any(True for _ in self.gp.named_priors()):
+            self.factor("measurements", torch.as_tensor(self.gp.log_hyperprior()), name="kernel_prior")
+        with self.stays(batch), self.term(batch, "measurements"):
+            x = pyro.sample("measurements", Marginal(gp), obs=unless_predicting(batch.values))  # p(x)
+            gp = gp if predicting() else gp.given(x)
+            if predicting():
+                pyro.deterministic("replicate", x, event_dim=2)
         if self.needs_risk(batch):
-            weights = self.readout_weights(batch, [self.embedding, self.head])
+            w = self.readout_weights(batch, [self.embedding, self.head])  # p(w)
             with self.stays(batch):
-                self._risk(batch, solver, weights)
+                f, spread = self.filtered(batch, gp)  # p(f_t | x up to t)
+                steps, scores = self.scored_steps(batch), None
+                inputs = self.inputs(batch, steps, f, spread, past.summaries)
+                if self.needs_network(batch):
+                    tokens = (*past.tokens, self.tokens(batch, steps, inputs))
+                    scores = self.read(batch, w.readout, tokens)  # the head, and its read-out
+                    if batch.every_step and not self.settings.draws and gp.state:
+                        state = State(gp.state, inputs.state, tokens)
+                risk = self.over_paths(batch, self.experts(batch, w, scores, inputs, steps, self.stride))
+                if self.scores(batch, "outcome"):
+                    self.factor("outcome", risk.log_factor)  # p(y | f, w)
+                self.report_risk(risk.log_odds)
         if self.needs_emission(batch):
-            mean, scale = remembered(batch, "smoothed", lambda: self._smoothed(solver))
-            self.emit(batch, mean, scale)
-        if batch.query == "replicate" or (batch.query == "objective" and batch.terms is None):
-            self._replicate(batch, solver())
+            self.emit(batch, *remembered(batch, "smoothed", lambda: self.smoothed(batch, gp)))
+        return state
 
     def sample_paths(self, batch: Batch) -> Tensor:
         """The site "paths", inside `stays`. The exact posterior is its prior, so model and guide both call this."""
         # `Posterior` brings its own axis of draws.
-        draws = self.settings.draws if batch.query == "objective" else 1
+        draws = self.settings.draws if batch.is_training else 1
         zeros = batch.values.new_zeros(()).expand(draws, *self.gp.noise_shape(batch))
-        return pyro.sample("paths", unchecked_normal(zeros, 1.0).to_event(3))
+        return pyro.sample("paths", PerStay(unchecked_normal(zeros, 1.0).to_event(3), True))
 
-    def stages(self) -> list[Stage]:
-        settings, stays = self.settings, self.schema.stays
-        gp, outcome = frozenset({"measurements"}), frozenset({"outcome"})
-        # The filter's memory for the gradient grows with the steps and the square of its state.
-        batch_size = int(np.clip(2e8 / self.schema.steps / (3 * self.gp.features) ** 2 / 4, 1, 16))
-        per_epoch = min(stays, 80 * batch_size)
-        epochs = int(np.clip(160 * batch_size // per_epoch, 4, 12))
-        alone = not self.predicts_risk and not self.learns_emission
-        first = Stage("gp", gp, gp, epochs, batch_size, adam(0.02), stays=per_epoch, main=alone)
-        emission = emission_stages(self.schema, self.emission, frozen=(self.gp,))
-        if not self.predicts_risk:
-            return [first, *emission]
-        risk = risk_stage(self.schema, outcome | {"weights", "penalty"}, epochs=10, rate=1.5e-3)
-        if settings.recipe == "paper":
-            # The paper gives 0.03, far above the rates at which Adam trains a Transformer of this size.
-            risk = replace(
-                risk,
-                epochs=100,
-                batch_size=50,
-                optimizer=adam(3e-4, 1e-3),
-                decay=lambda at, _: 0.95 ** int(at),
-                patience=10,
+    def filtered(self, batch: Batch, gp: Solver) -> tuple[Tensor, Tensor]:
+        """The site "f": given the data up to each step, the grid [..., stay, time, feature]; and its spread.
+
+        It is the posterior mean, or draws by Matheron's rule. In training those add a first axis.
+        """
+        if self.settings.draws:
+            f = gp.draws(self.sample_paths(batch).movedim(-3, 0), causal=True)
+            spread = gp.variance(causal=True).sqrt() if self.summaries else f
+        else:
+            f, spread = remembered(batch, "filtered", lambda: _mean_and_spread(gp)).unsqueeze(1)
+        if not self.settings.joint:
+            f, spread = gp.fixed(f, causal=True), spread.detach()
+        f = pyro.deterministic("f", f.movedim(0, -3), event_dim=3).movedim(-3, 0)
+        return (f if self.settings.draws and batch.is_training else f[0]), spread.reshape(-1, *batch.values.shape)[0]
+
+    def over_paths(self, batch: Batch, risk: Risk) -> Risk:
+        """The Monte Carlo mean over training's draws of f."""
+        return Risk(*(part.mean(0) for part in risk)) if self.settings.draws and batch.is_training else risk
+
+    def scored_steps(self, batch: Batch) -> Tensor:
+        """[stay, token]: every step for a trajectory, else every `stride`-th, in phase with the last or at random."""
+        device = batch.values.device
+        if batch.every_step:
+            return torch.arange(batch.steps, device=device).expand(len(batch), -1)
+        phase = batch.last % self.stride
+        if self.training and self.scores(batch, "outcome"):
+            at_random = np.random.default_rng(batch.seed).integers(self.stride, size=len(batch))
+            phase = torch.from_numpy(at_random).to(device)
+        return phase[:, None] + self.stride * torch.arange(-(-batch.steps // self.stride), device=device)
+
+    def inputs(self, batch: Batch, steps: Tensor, f: Tensor, spread: Tensor, past: Running | None) -> Inputs:
+        steps = steps.clamp(max=batch.steps - 1)
+        if self.summaries:
+            return self.summaries(batch, steps, (f, spread), past)
+        return Inputs(at_steps(f, steps).unsqueeze(-2), at_steps(batch.treatments, steps))
+
+    def tokens(self, batch: Batch, steps: Tensor, inputs: Inputs) -> Tensor:
+        """[member, ..., stay, token, width]. Summaries hold the elapsed time, so they need no positions."""
+        tokens = self.embedding(inputs, batch.seed if batch.is_training else None)
+        if self.summaries:
+            return F.gelu(tokens)
+        return tokens + sinusoidal_positions((steps + batch.start).to(tokens.dtype), tokens.shape[-1])
+
+    def read(self, batch: Batch, weights: Tensor, tokens: tuple[Tensor, ...]) -> Tensor:
+        """The scores [..., member, stay, token] of the last entry of `tokens`. Steps of different phase never meet."""
+        if isinstance(self.readout, TriangularReadout) and batch.start + batch.steps > self.readout.steps:
+            raise LimitError(
+                f"the triangular read-out has weights for {self.readout.steps} steps and a stay has "
+                f"{batch.start + batch.steps}; use `cohort.until`, or readout='step'"
             )
-        if settings.joint:
-            return [replace(risk, terms=risk.terms | gp), *emission]
-        return [first, *emission, replace(risk, frozen=(self.gp,), reuse=1_000_000)]
+        joined, spacing = torch.cat(tokens, -2), self.stride if batch.every_step else 1
+        total, new = joined.shape[-2], torch.arange(tokens[-1].shape[-2], device=joined.device)
+        length, wanted = -(-total // spacing), new + total - len(new)
+        # [phase, token] a sequence for each phase that has a new token.
+        order = wanted[:spacing, None] % spacing + spacing * torch.arange(length, device=new.device)
+        apart = joined.index_select(-2, order.clamp(max=total - 1).flatten())
+        hidden = self.head(apart.view(len(apart), -1, length, apart.shape[-1])).reshape(apart.shape)
+        scores = self.readout(weights, hidden.movedim(0, -4), batch.static)
+        return scores.index_select(-1, new % spacing * length + wanted // spacing)
+
+    def smoothed(self, batch: Batch, gp: Solver) -> Tensor:
+        """[2, stay, time, feature] the mean and spread of a measurement, given the whole record."""
+        with torch.no_grad():
+            mean = gp.mean(causal=False)
+            # A learned emission does as well with the filtered variance, at half the cost.
+            variance = gp.variance(causal=self.reshapes_estimates(batch)) + self.gp.likelihood.noise
+        return torch.stack([gp.fixed(mean, causal=False), variance.sqrt()])
+
+    def generate(self, batch: Batch) -> None:
+        with self.stays(batch):
+            pyro.deterministic("replicate", pyro.sample("measurements", Marginal(self.solver(batch))), event_dim=2)
 
     def estimate(self, batch: Batch) -> tuple[Tensor, Tensor]:
         mean, spread = _mean_and_spread(self.solver(batch))
         return mean, spread
 
+    def stages(self) -> list[stages.Stage]:
+        return stages.of_mgp_ms(self)
+
     def diagnostics(self, batch: Batch, sites: Mapping[str, Tensor]) -> dict[str, tuple[tuple[str, ...], Tensor]]:
         return {"correlation": (("feature", "other_feature"), self.gp.feature_correlation())}
-
-    @property
-    def paths(self) -> int:
-        return max(self.settings.draws, 1)
 
     @property
     def capacity(self) -> tuple[int, int]:
         return super().capacity[0], self.gp.stays_at_once
 
-    @property
-    def is_incremental(self) -> bool:
-        parts = isinstance(self.head, TransformerHead) and isinstance(self.readout, StepReadout)
-        return parts and self.gp.is_markov and not self.settings.draws
 
-    def _risk(self, batch: Batch, solver: Callable[[], Solver], weights: Tensor) -> None:
-        if isinstance(self.readout, TriangularReadout) and batch.steps > self.readout.steps:
-            raise LimitError(
-                f"the triangular read-out has weights for {self.readout.steps} steps and a stay has {batch.steps}; "
-                "use `cohort.until`, or readout='step'"
-            )
-        steps = self._token_steps(batch)
-        known = steps.clamp(max=batch.steps - 1)
-        inputs = self._inputs(batch, known, *self.filtered(batch, solver))
-        tokens = self.embedding(inputs, torch.Generator().manual_seed(batch.seed))
-        if self.summaries:
-            tokens = F.gelu(tokens)
-        else:
-            tokens = tokens + sinusoidal_positions((known + batch.start).to(tokens.dtype), tokens.shape[-1])
-        scores = self.readout(weights, self._encoded(batch, tokens).movedim(0, -4), batch.static)
-        log_factor, log_odds = self.outcome(batch, scores, inputs)
-        if batch.query == "objective":
-            if self.settings.draws:
-                log_factor, log_odds = log_factor.mean(0), log_odds.mean(0)
-            self.factor("outcome", (log_factor * self.step_weights(batch, steps)).sum(-1) * self.stride)
-        if batch.query == "trajectory":
-            self.report_risk(log_odds[..., : batch.steps])
-        else:
-            newest = ((steps <= batch.last[:, None]).sum(-1, keepdim=True) - 1).clamp(min=0)
-            self.report_risk(log_odds.gather(-1, newest.expand(*log_odds.shape[:-1], 1)))
-
-    def _token_steps(self, batch: Batch) -> Tensor:
-        """[stay, token]: every step for a trajectory, else every `stride`-th, in phase with the last or at random."""
-        count, device = -(-batch.steps // self.stride), batch.values.device
-        if batch.query == "trajectory" or batch.memory:
-            return torch.arange(1 if batch.memory else count * self.stride, device=device).expand(len(batch), -1)
-        phase = batch.last % self.stride
-        if self.training and batch.query == "objective":
-            phase = torch.from_numpy(np.random.default_rng(batch.seed).integers(self.stride, size=len(batch))).to(
-                device
-            )
-        return phase[:, None] + self.stride * torch.arange(count, device=device)
-
-    def filtered(self, batch: Batch, solver: Callable[[], Solver]) -> tuple[Tensor, Tensor]:
-        """Given the data up to each step, the grid [..., stay, time, feature], drawn or as its mean, and its spread.
-
-        In the objective, the Monte Carlo draws add a first axis.
-        """
-        if self.settings.draws:
-            noise = self.sample_paths(batch).movedim(-3, 0)
-            grid = solver().draws(noise if batch.query == "objective" else noise[0], causal=True)
-            spread = solver().variance(causal=True).sqrt() if self.summaries else grid
-        else:
-            grid, spread = remembered(batch, "filtered", lambda: _mean_and_spread(solver()))
-        return (grid, spread) if self.settings.joint else (grid.detach(), spread.detach())
-
-    def _inputs(self, batch: Batch, steps: Tensor, grid: Tensor, spread: Tensor) -> Inputs:
-        if self.summaries:
-            return self.summaries(batch, steps, (grid, spread))
-        return Inputs(at_steps(grid, steps).unsqueeze(-2), at_steps(batch.treatments, steps))
-
-    def _encoded(self, batch: Batch, tokens: Tensor) -> Tensor:
-        """Run the head on `tokens` [member, ..., stay, token, width]. Steps of different phase never meet."""
-        sequences = tokens.flatten(1, -3)
-        if batch.memory:
-            key = f"attention.{batch.start % self.stride}"
-            batch.memory.present[key] = dict(batch.memory.past.get(key, {}))
-            return self.head(sequences, batch.memory.present[key]).view(tokens.shape)
-        phases = self.stride if batch.query == "trajectory" else 1
-        apart = sequences.unflatten(2, (-1, phases)).transpose(2, 3)
-        return self.head(apart.flatten(1, 2)).reshape(apart.shape).transpose(2, 3).reshape(tokens.shape)
-
-    @torch.no_grad()
-    def _smoothed(self, solver: Callable[[], Solver]) -> Tensor:
-        mean = solver().mean(causal=False)
-        # A learned emission does as well with the filtered variance, at half the cost.
-        variance = solver().variance(causal=self.learns_emission)
-        return torch.stack([mean, (variance + self.gp.likelihood.noise).sqrt()])
-
-    @torch.no_grad()
-    def _replicate(self, batch: Batch, solver: Solver) -> None:
-        with self.stays(batch):
-            noise = batch.values.new_empty(*plate_shape(), *self.gp.noise_shape(batch)).normal_()
-            process = solver.prior_draws(noise)
-            pyro.deterministic("replicate", process + torch.randn_like(process) * self.gp.likelihood.noise.sqrt(), 2)
-
-
-def _mean_and_spread(solver: Solver) -> Tensor:
-    return torch.stack([solver.mean(causal=True), solver.variance(causal=True).sqrt()])
+def _mean_and_spread(gp: Solver) -> Tensor:
+    return torch.stack([gp.mean(causal=True), gp.variance(causal=True).sqrt()])
 
 
 def _head(settings: MGPMSSettings) -> nn.Module:
     members, width, layers, dropout = settings.members, settings.width, settings.layers, settings.dropout
-    if settings.head == "gru":
-        return GRUHead(members, width, layers, dropout)
-    if settings.head == "tcn":
-        return ConvolutionHead(members, width, max(layers, 3), dropout)
+    if settings.head != "transformer":
+        return (GRUHead if settings.head == "gru" else ConvolutionHead)(members, width, layers, dropout)
     if width % settings.heads:
         raise SettingError(f"width={width} must be a multiple of heads={settings.heads}")
     return TransformerHead(members, width, layers, settings.heads, settings.feed_forward, dropout)

@@ -1,105 +1,87 @@
-"""The variational RNN with an uncertainty-gated GRU (Jun et al., 2020)."""
+"""The variational RNN with an uncertainty-gated GRU (Jun et al., 2020). Equation numbers are the paper's."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import pyro
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 
-from pyro_ehr.data.batch import Batch, Memory
+from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.schema import Schema
-from pyro_ehr.gp import MultitaskGP, time_kernels
-from pyro_ehr.models import latents
+from pyro_ehr.models import stages
 from pyro_ehr.models.base import Model
-from pyro_ehr.models.measured import Measured
-from pyro_ehr.models.rollout import Rollout
-from pyro_ehr.models.settings import Settings
-from pyro_ehr.models.sites import (
-    normal_draw,
-    per_stay,
-    plate_shape,
-    remembered,
-    unchecked_normal,
-)
-from pyro_ehr.models.stage import Stage, emission_stages, risk_stage
-from pyro_ehr.models.transition import Transition
-from pyro_ehr.nn.additive import AdditiveRisk
+from pyro_ehr.models.experts import Risk, Weights
+from pyro_ehr.models.presets import VRNN_PRESETS
+from pyro_ehr.models.recurrence import Run, alive_by_step, in_time_order
+from pyro_ehr.models.settings import VRNNSettings
+from pyro_ehr.models.sites import lane_normal, per_stay, predicting, remembered, unchecked_normal, unless_predicting
 from pyro_ehr.nn.emission import at_targets
 from pyro_ehr.nn.gaussian import GaussianNet
 from pyro_ehr.nn.gru_u import Filler, GRUCell, UncertaintyAttention
-from pyro_ehr.nn.outcome import OutcomeLoss
-from pyro_ehr.nn.risk import Embedding, StepReadout
-from pyro_ehr.nn.stacked import StackedLinear
-from pyro_ehr.nn.summaries import Summaries, at_steps
+from pyro_ehr.nn.neighbours import previous_step, steps_since
+from pyro_ehr.nn.risk import Embedding, StepReadout, keep_mask
+from pyro_ehr.nn.stacked import Alive, StackedLinear
+from pyro_ehr.nn.summaries import Inputs, Running, at_steps
+from pyro_ehr.outcomes import Binary
 
 
-@dataclass(frozen=True, kw_only=True)
-class VRNNSettings(Settings):
-    """Attributes, beside those of `Settings`:
+class Given(NamedTuple):
+    """What a step takes from the data alone, each [lane, stay, channel]."""
 
-    hidden, latent_size: the sizes of h and z.
-    layers: the hidden layers of the inference and generation networks.
-    directions: 2 adds a backward lane to each member.
-    latent: "vae" hides the recurrent state from the prior, the inference network and the decoder.
-    uncertainty_gate: false gives a plain GRU, without alpha and the mask.
-    attention: the form of W_alpha.
-    focal_exponent: 0 gives cross-entropy.
-    trajectory_probe: whether the read-out for each step learns without changing the recurrence.
-    """
+    values: Tensor
+    missing: Tensor
+    trust: Tensor
+    gates: Tensor
+    evidence: Tensor
+    alive: Alive
 
-    hidden: int = 64
-    latent_size: int = 16
-    layers: tuple[int, ...] = (64,)
-    batch_norm: bool = False
-    directions: Literal[1, 2] = 1
-    latent: Literal["vrnn", "vae"] = "vrnn"
-    uncertainty_gate: bool = True
-    attention: Literal["diagonal", "full"] = "diagonal"
-    focal_exponent: float = 0.5
-    trajectory_probe: bool = False
+
+class Step(NamedTuple):
+    """What a step computes, each [..., lane, stay, channel]."""
+
+    mean: Tensor
+    scale: Tensor
+    filled: Tensor
+    attention: Tensor
+    hidden: Tensor
+
+
+class Record(NamedTuple):
+    """A batch as the lanes read it. `values` and `mask` are [lane, stay, time, feature], in each lane's direction."""
+
+    values: Tensor
+    mask: Tensor
+    age: Tensor
+    inputs: Inputs | None
+    given: list[Given]
+
+
+class State(NamedTuple):
+    """What a later batch needs of the steps so far."""
+
+    hidden: Tensor
+    age: Tensor
+    summaries: Running | None
 
 
 class VRNN(Model):
     """For each step, z_t ~ p(z | h), x_t ~ p(x | z_t, h), and h moves on from the filled x_t and its uncertainty.
 
-    Sites: "weights" (the read-out); in the plate "stays", "z_0", "z_1", ... [lane, latent], "x" (every measured cell),
-    and the factors "consistency", "imputation", "outcome" (the focal loss) and "emission".
+    Each member and direction is a lane with weights of its own: first the members' forward lanes, then the backward.
     Parts to replace: `prior`, `decoder`, `filler`, `attention`, `cell`, `readout`, `emission`.
     """
 
-    PRESETS = {  # noqa: RUF012
-        "default": VRNNSettings(
-            weights={"elbo": 0.002, "consistency": 0.1, "imputation": 0.01, "outcome": 1.0}
-            | {"emission": 0.01, "weights": 1.0, "penalty": 1.0},
-            members=2,
-            precision=10.0,
-        ),
-        "paper": VRNNSettings(
-            # The paper's consistency and imputation losses are means over a batch of 64 stays; the others are sums.
-            weights={"elbo": 1e-5, "consistency": 1 / 64, "imputation": 0.01 / 64, "outcome": 0.25}
-            | {"emission": 0.0, "weights": 1e-3, "penalty": 0.0},
-            tail=0.02,
-            unskew=False,
-            emission="gaussian",
-            summaries=False,
-            dropout=0.2,
-            late_emphasis=0.0,
-            hide_rate=0.05,
-            recipe="paper",
-            layers=(32, 16),
-            batch_norm=True,
-            directions=2,
-            focal_exponent=5.0,
-            trajectory_probe=True,
-        ),
-    }
+    PRESETS = VRNN_PRESETS
     settings: VRNNSettings
+    weight_information = 0.3
+    paths = 2
 
     def __init__(self, schema: Schema, settings: VRNNSettings) -> None:
-        super().__init__(schema, settings)
+        super().__init__(schema, settings, Binary(settings.focal_exponent))
         features, hidden, latent = len(schema.features), settings.hidden, settings.latent_size
         self.lanes = lanes = settings.members * settings.directions
         self.evidence_size = hidden // 2 or 1
@@ -112,57 +94,174 @@ class VRNN(Model):
         self.attention = UncertaintyAttention(lanes, features, settings.attention == "full") if gated else None
         self.cell = GRUCell(lanes, self.evidence_size + gated + latent, gated + hidden * settings.summaries, hidden)
         if settings.summaries:
-            sizes = len(schema.treatments), len(schema.static_columns), schema.usual_steps
-            self.summaries = Summaries(features, *sizes, estimated=False)
-            inputs = features * self.summaries.channels, self.summaries.context_size
+            summaries = self.add_summaries(estimated=False)
+            inputs = features * summaries.channels, summaries.context_size
             self.embedding = Embedding(settings.members, *inputs, hidden, settings.feature_dropout)
-            self.additive = AdditiveRisk(self.summaries) if self.predicts_risk else None
-        self.readout, self.loss = StepReadout(hidden), OutcomeLoss(settings.focal_exponent)
-        # One row for each member's trajectory; then, unless those serve, one for each lane's last state (eq. 22).
-        self.final_rows = lanes if settings.directions == 2 or settings.trajectory_probe else 0
-        self.weight_shape, self.weight_scale = (settings.members + self.final_rows, hidden + 1), 4 / hidden**0.5
-        self.weight_information = 0.3
-        self.gp = MultitaskGP(features, time_kernels("ou+ou+ou", schema.step, schema.usual_steps))
-        self.gp.freeze()
+        self.readout = StepReadout(hidden)
+        # One row for each member's trajectory; then, unless those serve, one for each lane's last state.
+        self.has_final_readout = settings.directions == 2 or settings.trajectory_probe
+        self.weight_shape = settings.members + lanes * self.has_final_readout, hidden + 1
 
-    def story(self, batch: Batch) -> None:
-        if batch.query == "replicate":
-            return self._generate(batch)
-        weights = None
-        if self.needs_risk(batch):
-            weights = self.readout_weights(batch, [self.embedding] if self.summaries else [])
-        if self._needs_rollout(batch):
-            with self.stays(batch):
-                rollout = latents.from_prior(self, batch)
-                self._score_measurements(batch, rollout)
-                if weights is not None:
-                    self._risk(batch, rollout, weights)
+    def story(self, batch: Batch) -> State | None:
+        w = self.readout_weights(batch, [self.embedding] if self.summaries else []) if self.needs_risk(batch) else None
+        run = self.unroll(batch)
+        with self.stays(batch):
+            if self.needs_latents(batch):
+                with self.term(batch, "elbo"):
+                    for t in pyro.markov(range(batch.steps)):
+                        prior = lane_normal(*self.prior(self.past(run.hidden)), batch.valid_at(t))  # eq. 3
+                        run.advance(pyro.sample(f"z_{batch.start + t}", prior))  # eqs. 6-21, in `step`
+                    measured, values = self.measured(run)
+                    x = pyro.sample("x", measured, obs=unless_predicting(values))  # eq. 23
+                if predicting():
+                    pyro.deterministic("replicate", x[..., 0, :, :], event_dim=2)
+                if self.scores(batch, "consistency") and self.settings.directions == 2:
+                    self.factor("consistency", -self.disagreement(run))
+                if self.scores(batch, "imputation"):
+                    self.factor("imputation", -self.hidden_error(run))  # eq. 24
+            if w is not None:
+                risk = self.risk(batch, w, run)  # eq. 22
+                if self.scores(batch, "outcome"):
+                    self.factor("outcome", risk.log_factor)  # eq. 25: the focal loss
+                self.report_risk(risk.log_odds)
         if self.needs_emission(batch):
-            mean, scale = remembered(batch, "estimates", lambda: self._estimates(batch, rollout))
-            self.emit(batch, mean, scale)
+            self.emit(batch, *remembered(batch, "estimates", lambda: self.estimates(run)))
+        return self.state_after(run)
 
-    def infer(self, batch: Batch, propose: latents.Proposal, encoder: nn.Module | None = None) -> None:
-        """The guide's side of the recurrence: draw each z_t from the Gaussian that `propose(rollout)` gives.
+    def step(self, z: Tensor, h: Tensor, given: Given) -> Step:
+        """Tensors are [..., lane, stay, channel]."""
+        fz, mean, scale = self.decode(z, h, given.alive)
+        filled = self.filler(mean, given.values, given.missing, given.trust)  # eqs. 8-13
+        alpha = self.attention(given.missing * scale) if self.attention else scale[..., :0]  # eqs. 14, 21
+        inputs = torch.cat([self.value_features(filled).tanh(), alpha, fz], -1)
+        return Step(mean, scale, filled, alpha, self.cell(inputs, given.gates, h))  # eqs. 16-19
 
-        `propose` returns a mean and a scale [lane, stay, latent]; it may read `rollout.evidence` and `rollout.hidden`.
-        If all that it does is `Transition.encode`, naming its `encoder` lets training run fused.
-        """
-        if self._needs_rollout(batch):
+    def decode(self, z: Tensor, h: Tensor, alive: Alive) -> tuple[Tensor, Tensor, Tensor]:
+        """F^z(z_t), and the mean and scale of x_t (eq. 6)."""
+        fz = self.latent_features(z).tanh()
+        return fz, *self.decoder(torch.cat([fz, self.past(h)], -1), alive)
+
+    def past(self, h: Tensor) -> Tensor:
+        """What the prior, the inference network and the decoder see of the past: nothing, in the VAE ablation."""
+        return h if self.settings.latent == "vrnn" else torch.zeros_like(h)
+
+    def prepare(self, batch: Batch) -> Record:
+        """The terms that no latent reaches, for all steps at once."""
+        settings, past, usual = self.settings, batch.state, self.schema.usual_steps
+        training = self.cell.training and batch.is_training
+        values, seen = (
+            self.in_time_order(part.expand(self.lanes, -1, -1, -1), batch) for part in (batch.values, batch.mask)
+        )
+        gaps = steps_since(previous_step(seen), past and past.age, batch.start)  # eq. 2
+        mask, age = seen.to(values.dtype), gaps[:, :, -1:] * ~seen[:, :, -1:]
+        known, inputs = mask if settings.uncertainty_gate else mask[..., :0], None
+        if self.summaries:
+            inputs = self.summaries(batch, past=past and past.summaries)
+            context = F.gelu(self.embedding(inputs, batch.seed if training else None))
+            # The summaries look forward in time, so the backward lanes go without.
+            known = torch.cat([known, F.pad(context, (0, 0, 0, 0, 0, 0, 0, self.lanes - len(context)))], -1)
+        # Time comes first in these rows, so that a step's slice is one piece of memory.
+        x, m, delta, known = (part.transpose(1, 2).flatten(1, 2) for part in (values, mask, gaps, known))
+        trust = self.filler.prepare(m, delta.clamp(max=usual).to(m.dtype) / usual)
+        parts = x, 1 - m, trust, self.cell.prepare(known), self.value_features(x).tanh()
+        by_step = [part.unflatten(1, (batch.steps, -1)).unbind(1) for part in parts]
+        alive = alive_by_step(batch) if training and settings.batch_norm else [None] * batch.steps
+        return Record(values, seen, age, inputs, list(map(Given, *by_step, alive)))
+
+    def unroll(self, batch: Batch) -> Run:
+        """A run from h_0 = 0, or from the batch's state."""
+        first = batch.values.new_zeros(self.lanes, len(batch), self.settings.hidden)
+        return Run(batch, self.step, self.prepare, batch.state.hidden if batch.state else first)
+
+    def state_after(self, run: Run) -> State | None:
+        if not run.steps:
+            return None
+        return State(run.hidden, run.record.age, run.record.inputs and run.record.inputs.state)
+
+    def needs_latents(self, batch: Batch) -> bool:
+        """False while only the additive expert is wanted, or only the emission on estimates that are cached."""
+        fresh = self.needs_emission(batch) and not batch.cache
+        terms = any(self.covers(batch, term) for term in ("elbo", "consistency", "imputation"))
+        return terms or fresh or self.needs_network(batch)
+
+    def infer(self, batch: Batch, propose: Callable[[Run], tuple[Tensor, Tensor]]) -> None:
+        """For your own guide: draw each z_t from the mean and scale [..., lane, stay, latent] of `propose(run)`."""
+        from pyro_ehr.guides.vrnn import sample_latents
+
+        sample_latents(self, batch, propose)
+
+    def measured(self, run: Run) -> tuple[pyro.distributions.TorchDistribution, Tensor]:
+        """p(x | z, h) at the measured cells, and their values, as one event [lane, time, feature] for each stay."""
+        parts = run.path("mean"), run.path("scale"), run.record.mask, run.record.values
+        mean, scale, mask, values = (part.transpose(-4, -3) for part in parts)
+        return unchecked_normal(mean, scale).mask(mask).to_event(3), values
+
+    def disagreement(self, run: Run) -> Tensor:
+        """[..., stay] the mean distance between the two directions' x-hat."""
+        forward, backward = self.in_time_order(run.path("filled"), run.batch).chunk(2, -4)
+        return ((forward - backward).abs().mean(-1).sum(-3) * run.batch.valid).sum(-1) / run.batch.valid.sum(-1)
+
+    def hidden_error(self, run: Run) -> Tensor:
+        """[..., stay] the absolute error of x-hat at the cells that the batch hides."""
+        filled = at_targets(self.in_time_order(run.path("filled"), run.batch), run.batch)
+        return per_stay((filled - run.batch.target_values).abs().sum(-2), run.batch)
+
+    def risk(self, batch: Batch, w: Weights, run: Run) -> Risk:
+        """Score each step from the forward lanes and, with a final read-out, each stay from every lane's last state."""
+        members, last = self.settings.members, batch.last[:, None]
+        if not self.needs_network(batch):
+            return self.experts(batch, w, None, self.summaries and self.summaries(batch))
+        hidden, inputs = run.path("hidden"), run.record.inputs
+        if self.training and batch.is_training:
+            hidden = hidden * keep_mask(
+                (self.lanes, len(batch), 1, hidden.shape[-1]), self.settings.dropout, hidden, batch.seed + 1
+            )
+        steps = None if batch.is_training or batch.every_step else last
+        forward = (hidden.detach() if self.settings.trajectory_probe else hidden)[..., :members, :, :, :]
+        scores = self.readout(w.readout[..., :members, :], at_steps(forward, steps), batch.static)
+        risk = self.experts(batch, w, scores, inputs and inputs.at_steps(steps), steps)
+        if not self.has_final_readout or batch.every_step:
+            return risk
+        scores = self.readout(w.readout[..., members:, :], at_steps(hidden, last), batch.static)
+        final = self.judge_network(batch, w, scores, last, batch.labels.new_ones(()))
+        by_member = final.log_odds.unflatten(-3, (self.settings.directions, -1)).mean(-4)
+        log_odds = torch.cat([by_member, risk.log_odds[..., members:, :, :]], -3)
+        return Risk(risk.log_factor + final.log_factor, log_odds)
+
+    def estimates(self, run: Run) -> Tensor:
+        """[2, ..., stay, time, feature] the lanes' mean x-hat and sigma; a forecast takes only forward lanes."""
+        batch = run.batch
+        if self.attention and batch.query == "imputation":
             with self.stays(batch):
-                latents.from_proposal(self, batch, propose, encoder)
+                pyro.deterministic("attention", run.path("attention")[..., 0, :, :, :], event_dim=2)
+        both = self.in_time_order(torch.stack([run.path("filled"), run.path("scale")]), batch)
+        return both[..., : self.settings.members if batch.query == "forecast" else self.lanes, :, :, :].mean(-4)
 
-    def stages(self) -> list[Stage]:
-        terms = frozenset(self.weights) - {"emission"}
-        stage = risk_stage(self.schema, terms, epochs=10, rate=3e-3)
-        stage = replace(stage, name="vrnn", hide_rate=self.settings.hide_rate)
-        if not self.predicts_risk:
-            stage = replace(stage, judged_by=frozenset({"imputation"}))
-        if self.settings.recipe == "paper":
-            stage = replace(stage, epochs=80, batch_size=64, patience=20, decay=lambda at, _: 0.5 ** (at // 20))
-            stage = replace(stage, optimizer=lambda p: torch.optim.RAdam(p, 1e-3, weight_decay=1e-3, foreach=True))
-        rest = tuple(part for part in self.children() if part is not self.emission)
-        emission = emission_stages(self.schema, self.emission, frozen=rest)
-        return [stage, *(replace(later, main=False, epochs=8) for later in emission)]
+    def in_time_order(self, by_lane: Tensor, batch: Batch) -> Tensor:
+        return in_time_order(by_lane, batch, self.settings.directions)
+
+    def generate(self, batch: Batch) -> None:
+        """Each drawn x_t is fed back where `batch.mask` has a measurement."""
+        with self.stays(batch):
+            sizes = {frame.dim: frame.size for frame in pyro.poutine.runtime.get_plates() if frame.dim is not None}
+            shape = [sizes.get(dim, 1) for dim in range(min(sizes), 0)]
+            # The summaries take drawn values in, so each particle needs a copy of the stays.
+            copies, state, drawn = batch.repeated(math.prod(shape[:-1])), None, []
+            for t in pyro.markov(range(batch.steps)):
+                blank = replace(copies.step(t), state=state)
+                h = self.unroll(blank).hidden
+                mean, scale = (part.unflatten(1, shape).movedim(0, -3) for part in self.prior(self.past(h)))
+                prior = lane_normal(mean, scale, True)
+                z = pyro.sample(f"z_{t}", prior).expand(prior.shape()).flatten(0, -3)
+                _, mean, scale = self.decode(z.transpose(0, 1), h, None)
+                drawn.append(unchecked_normal(mean[0], scale[0]).rsample()[:, None].detach())
+                run = self.unroll(replace(blank, values=drawn[-1] * blank.mask))
+                run.advance(z)
+                state = self.state_after(run)
+            pyro.deterministic("replicate", torch.cat(drawn, 1).unflatten(0, shape), event_dim=2)
+
+    def stages(self) -> list[stages.Stage]:
+        return stages.of_vrnn(self)
 
     def diagnostics(self, batch: Batch, sites: Mapping[str, Tensor]) -> dict[str, tuple[tuple[str, ...], Tensor]]:
         if "attention" not in sites:
@@ -171,99 +270,7 @@ class VRNN(Model):
         return {"attention": (("time", "feature"), (attention * valid).sum(0) / valid.sum(0))}
 
     @property
-    def paths(self) -> int:
-        return 2
-
-    @property
     def capacity(self) -> tuple[int, int]:
         # Each step of the recurrence has a fixed cost, so long stays may take more memory to share it among many.
         steps, stays = super().capacity
         return 4 * steps, min(stays, max(steps // self.schema.usual_steps, 128))
-
-    @property
-    def has_final_readout(self) -> bool:
-        return self.final_rows > 0
-
-    @property
-    def is_incremental(self) -> bool:
-        return True
-
-    def _needs_rollout(self, batch: Batch) -> bool:
-        return not (batch.terms == {"emission"} and batch.cache)
-
-    def _score_measurements(self, batch: Batch, rollout: Rollout) -> None:
-        if self.scores(batch, "elbo"):
-            mean, scale = (rollout.stacked(part).transpose(-4, -3) for part in ("mean", "scale"))
-            values, mask = (part.permute(2, 0, 1, 3) for part in (rollout.values, rollout.mask))
-            with latents.elbo_weight(self):
-                pyro.sample("x", Measured(mean, scale, mask), obs=values)
-            if batch.terms is None:
-                pyro.deterministic("replicate", normal_draw(mean[..., 0, :, :], scale[..., 0, :, :]), 2)
-        consistent = self.settings.directions == 2 and self.scores(batch, "consistency")
-        if consistent or self.scores(batch, "imputation"):
-            filled = rollout.in_time_order(rollout.stacked("filled"))
-        if consistent:
-            forward, backward = filled.chunk(2, -4)
-            distance = ((forward - backward).abs().mean(-1).sum(-3) * batch.valid).sum(-1) / batch.valid.sum(-1)
-            self.factor("consistency", -distance)
-        if self.scores(batch, "imputation"):
-            errors = (at_targets(filled, batch) - batch.target_values).abs()
-            self.factor("imputation", -per_stay(errors.sum(-2), batch))
-
-    def _risk(self, batch: Batch, rollout: Rollout, weights: Tensor) -> None:
-        members, hidden = self.settings.members, rollout.stacked("hidden")
-        keep = None if rollout.keep is None else rollout.keep[:, :, None]
-        forward = hidden.detach() if self.settings.trajectory_probe else hidden
-        forward = forward[..., :members, :, :, :] if self.settings.directions == 2 else forward
-        forward = forward if keep is None else forward * keep[:members]
-        last, inputs = batch.last[:, None], rollout.inputs
-        if batch.query == "risk":
-            forward, inputs = at_steps(forward, last), inputs and inputs.at_steps(last)
-        log_factor, log_odds = self.outcome(
-            batch, self.readout(weights[..., :members, :], forward, batch.static), inputs
-        )
-        if batch.query == "objective":
-            steps = torch.arange(batch.steps, device=last.device)
-            log_factor = (log_factor * self.step_weights(batch, steps)).sum(-1)
-            log_odds = at_steps(log_odds[..., None], last)[..., 0]
-        if self.final_rows and batch.query != "trajectory":
-            final = rollout.last_hidden()
-            scores = self.readout(weights[..., members:, :], final if keep is None else final * keep, batch.static)
-            final_factor, by_lane = self.outcome(batch, scores, rollout.inputs and rollout.inputs.at_steps(last))
-            log_factor, log_odds = (
-                log_factor + final_factor[..., 0],
-                by_lane.unflatten(-3, (self.settings.directions, -1)).mean(-4),
-            )
-        if batch.query == "objective":
-            self.factor("outcome", log_factor)
-        self.report_risk(log_odds)
-
-    def _estimates(self, batch: Batch, rollout: Rollout) -> Tensor:
-        """[2, ..., stay, time, feature] the lanes' mean x-hat and sigma; a forecast takes only forward lanes."""
-        lanes = self.settings.members if batch.query == "forecast" else self.lanes
-        if self.attention and batch.query == "imputation":
-            with self.stays(batch):
-                pyro.deterministic("attention", rollout.stacked("attention")[..., 0, :, :, :], event_dim=2)
-        both = torch.stack([rollout.in_time_order(rollout.stacked(part)) for part in ("filled", "scale")])
-        return both[..., :lanes, :, :, :].mean(-4)
-
-    def _generate(self, batch: Batch) -> None:
-        """The site "replicate": new stays, with each drawn x_t fed back where `batch.mask` has a measurement."""
-        with self.stays(batch):
-            shape, memory, drawn = plate_shape(), Memory(), []
-            # The summaries take drawn values in, so each particle needs a copy of the stays.
-            copies = batch.repeated(math.prod(shape[:-1]))
-            transition, hidden = Transition(self), batch.values.new_zeros(self.lanes, len(copies), self.settings.hidden)
-            for step in pyro.markov(range(batch.steps)):
-                mean, scale = (
-                    part.transpose(0, 1).unflatten(0, shape) for part in self.prior(transition.condition(hidden))
-                )
-                prior = unchecked_normal(mean, scale)
-                latent = pyro.sample(f"z_{step}", prior.to_event(2)).expand(prior.batch_shape).flatten(0, -3)
-                _, mean, scale = transition.decode(latent.transpose(0, 1), hidden, None)
-                drawn.append(normal_draw(mean[0], scale[0])[:, None])
-                blank = copies.step(step)
-                rollout = Rollout(self, replace(blank, values=drawn[-1] * blank.mask, memory=memory))
-                rollout.advance(latent)
-                hidden, memory = rollout.hidden, memory.after(1)
-            pyro.deterministic("replicate", torch.cat(drawn, 1).unflatten(0, shape), event_dim=2)

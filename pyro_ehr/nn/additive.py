@@ -40,6 +40,10 @@ class AdditiveRisk(nn.Module):
         context = inputs.context @ self.context * self.CONTEXT_GAIN
         return steady + drifting * inputs.context[..., -1] + torch.stack([context, torch.zeros_like(context)])
 
+    def pooled(self, rows: Tensor) -> Tensor:
+        """From log odds [..., draw, row], with these models' rows last, to draws of every pairing with a network."""
+        return (0.4 * rows[..., :-2, None] + 0.6 * rows[..., None, -2:]).flatten(-3)
+
     def log_prior(self) -> Tensor:
         linear = self.series.square().sum() + self.context.square().sum()
         return -(self.LINEAR_PRECISION * linear + self.RAMP_PRECISION * self.ramps.square().sum()) / 2

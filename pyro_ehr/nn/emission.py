@@ -106,7 +106,7 @@ class QuantileEmission(nn.Module):
 
     def forward(self, mean: Tensor, scale: Tensor, batch: Batch) -> Tensor:
         around, features = surroundings(batch, self.steps), batch.values.shape[-1]
-        filled = torch.where(batch.mask, batch.values, mean.detach())
+        filled = torch.where(batch.mask, batch.values, mean)
         step_view = torch.cat([around.step_view.expand(*filled.shape[:-1], -1), filled], -1)
         cross = _channels_at_targets(self.cross(step_view).unflatten(-1, (-1, self.CROSS)), batch)
         static = batch.static[:, None].expand(*filled.shape[:-1], -1)

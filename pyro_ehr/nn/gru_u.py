@@ -1,14 +1,12 @@
-"""The VRNN's deterministic parts, on tensors [lane, stay, channel]. Equations are those of Jun et al. (2020).
+"""The VRNN's deterministic parts, on tensors [..., lane, stay, channel]. Equations are those of Jun et al. (2020).
 
-`prepare` computes, for all steps at once, the terms that depend only on the data. See `tape` for `backward`.
+`prepare` computes the terms that depend only on the data, for all steps at once.
 """
 
 import torch
 from torch import Tensor, nn
 
-from pyro_ehr.nn.activations import tanh
-from pyro_ehr.nn.stacked import StackedLinear
-from pyro_ehr.nn.tape import Tape, relu_gradient, sigmoid_gradient, tanh_gradient
+from pyro_ehr.nn.stacked import StackedLinear, affine
 
 
 class OtherFeatures(StackedLinear):
@@ -20,17 +18,8 @@ class OtherFeatures(StackedLinear):
         super().__init__(lanes, features, features)
         self.register_buffer("off_diagonal", 1 - torch.eye(features), persistent=False)
 
-    def forward(self, x: Tensor, tape: Tape | None = None) -> Tensor:
-        weight = self.weight * self.off_diagonal
-        if tape:
-            tape.save((x, weight))
-        return torch.baddbmm(self.bias, x, weight)
-
-    def backward(self, gradient: Tensor, tape: Tape) -> Tensor:
-        x, weight = tape.take()
-        tape.add(self.bias, gradient)
-        tape.add_product(self.weight, x.mT, gradient).mul_(self.off_diagonal)
-        return torch.bmm(gradient, weight.mT)
+    def forward(self, x: Tensor) -> Tensor:
+        return affine(self.bias, x, self.weight * self.off_diagonal)
 
 
 class Filler(nn.Module):
@@ -52,24 +41,11 @@ class Filler(nn.Module):
         gamma = self.decay(gaps).relu().neg().exp()
         return self.blend(torch.cat([gamma, mask], -1)).neg().sigmoid()
 
-    def forward(self, mean: Tensor, values: Tensor, missing: Tensor, trust: Tensor, tape: Tape | None = None) -> Tensor:
+    def forward(self, mean: Tensor, values: Tensor, missing: Tensor, trust: Tensor) -> Tensor:
         """x-hat of eq. 13. It uses c_t only at missing cells, where x-tilde is 0 and eq. 10 is `trust` * `mean`."""
-        others = self.regression(mean, tape) if tape else self.regression(mean)
-        pair = torch.stack([trust * mean, others], 1).flatten(2)
-        channels = torch.baddbmm(self.shift, self.mix, pair)
-        combined = channels.amax(1, keepdim=True)
-        if tape:
-            tape.save((mean, missing, trust, pair, channels.sub_(combined).sign_().add_(1)))
+        pair = torch.stack([trust * mean, self.regression(mean)], -3).flatten(-2)
+        combined = affine(self.shift, self.mix, pair).amax(-2)
         return torch.addcmul(values, missing, combined.view(mean.shape))
-
-    def backward(self, gradient: Tensor, tape: Tape) -> tuple[Tensor, Tensor]:
-        """The gradients of `mean` and `trust`."""
-        mean, missing, trust, pair, chosen = tape.take()
-        of_channels = chosen * (gradient * missing).view(len(mean), 1, -1)
-        tape.add(self.shift, of_channels.sum(2, keepdim=True))
-        tape.add_product(self.mix, of_channels, pair.mT)
-        of_own, of_others = torch.bmm(self.mix.mT, of_channels).view(len(mean), 2, *mean.shape[1:]).unbind(1)
-        return self.regression.backward(of_others, tape).addcmul_(of_own, trust), of_own * mean
 
 
 class UncertaintyAttention(nn.Module):
@@ -81,21 +57,8 @@ class UncertaintyAttention(nn.Module):
         self.weight = nn.Parameter(0.5 * (torch.eye(features) if full else torch.ones(1, features)).repeat(lanes, 1, 1))
         self.bias, self.full = nn.Parameter(torch.full((lanes, 1, features), 0.01)), full
 
-    def forward(self, uncertainty: Tensor, tape: Tape | None = None) -> Tensor:
-        affine = (torch.baddbmm if self.full else torch.addcmul)(self.bias, uncertainty, self.weight)
-        attention = affine.relu().neg().exp()
-        if tape:
-            tape.save((uncertainty, affine, attention))
-        return attention
-
-    def backward(self, gradient: Tensor, tape: Tape) -> Tensor:
-        uncertainty, affine, attention = tape.take()
-        gradient = relu_gradient(gradient * attention, affine, 0).neg_()
-        tape.add(self.bias, gradient)
-        if self.full:
-            return tape.through(self.weight, uncertainty, gradient)
-        tape.add(self.weight, gradient * uncertainty)
-        return gradient * self.weight
+    def forward(self, uncertainty: Tensor) -> Tensor:
+        return (affine if self.full else torch.addcmul)(self.bias, uncertainty, self.weight).relu().neg().exp()
 
 
 class GRUCell(nn.Module):
@@ -112,23 +75,8 @@ class GRUCell(nn.Module):
         """V m_t + b of all three equations."""
         return self.known(known)
 
-    def forward(self, inputs: Tensor, prepared: Tensor, hidden: Tensor, tape: Tape | None = None) -> Tensor:
-        gates, candidate = torch.baddbmm(prepared, inputs, self.input).split_with_sizes(self.sizes, -1)
-        gates = torch.baddbmm(gates, hidden, self.gates).sigmoid_()
-        reset, update = gates.chunk(2, -1)
-        kept = reset * hidden
-        candidate = tanh(torch.baddbmm(candidate, kept, self.candidate))
-        if tape:
-            tape.save((inputs, hidden, gates, reset, update, kept, candidate))
-        return torch.lerp(hidden, candidate, update)
-
-    def backward(self, gradient: Tensor, tape: Tape) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `inputs`, `prepared` and `hidden`."""
-        inputs, hidden, gates, reset, update, kept, candidate = tape.take()
-        updated = gradient * update
-        of_candidate = tanh_gradient(updated, candidate)
-        of_kept = tape.through(self.candidate, kept, of_candidate)
-        of_gates = sigmoid_gradient(torch.cat([of_kept * hidden, (candidate - hidden).mul_(gradient)], -1), gates)
-        of_hidden = tape.through(self.gates, hidden, of_gates).addcmul_(of_kept, reset).add_(gradient).sub_(updated)
-        of_prepared = torch.cat([of_gates, of_candidate], -1)
-        return tape.through(self.input, inputs, of_prepared), of_prepared, of_hidden
+    def forward(self, inputs: Tensor, prepared: Tensor, hidden: Tensor) -> Tensor:
+        gates, candidate = affine(prepared, inputs, self.input).split_with_sizes(self.sizes, -1)
+        reset, update = affine(gates, hidden, self.gates).sigmoid().chunk(2, -1)  # eqs. 16-17
+        candidate = affine(candidate, reset * hidden, self.candidate).tanh()  # eq. 18
+        return torch.lerp(hidden, candidate, update)  # eq. 19

@@ -1,12 +1,10 @@
 """MGP-MS's sequence networks. Each maps tokens [member, stay, step, width] to the same shape and never looks ahead."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pyro_ehr.nn.stacked import StackedLinear
+from pyro_ehr.nn.stacked import MemberLinear
 
 
 def sinusoidal_positions(steps: Tensor, width: int) -> Tensor:
@@ -22,19 +20,18 @@ class _EncoderLayer(nn.Module):
     def __init__(self, members: int, width: int, heads: int, feed_forward: int, dropout: float) -> None:
         super().__init__()
         self.heads, self.dropout = heads, nn.Dropout(dropout)
-        self.project, self.merge = StackedLinear(members, width, 3 * width), StackedLinear(members, width, width)
+        self.project, self.merge = MemberLinear(members, width, 3 * width), MemberLinear(members, width, width)
         self.widen, self.narrow = (
-            StackedLinear(members, width, feed_forward),
-            StackedLinear(members, feed_forward, width),
+            MemberLinear(members, width, feed_forward),
+            MemberLinear(members, feed_forward, width),
         )
 
-    def forward(self, x: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor) -> Tensor:
         projected = self.project(F.layer_norm(x, x.shape[-1:])).flatten(0, 1).unflatten(-1, (3, self.heads, -1))
-        projected = projected.permute(2, 0, 3, 1, 4)
-        keys_values = projected[1:] if past is None else torch.cat([past, projected[1:]], -2)
-        attended = F.scaled_dot_product_attention(projected[0], keys_values[0], keys_values[1], is_causal=past is None)
+        queries, keys, values = projected.permute(2, 0, 3, 1, 4).unbind()
+        attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
         x = x + self.dropout(self.merge(attended.transpose(1, 2).reshape(x.shape)))
-        return x + self.narrow(self.dropout(F.gelu(self.widen(F.layer_norm(x, x.shape[-1:]))))), keys_values
+        return x + self.narrow(self.dropout(F.gelu(self.widen(F.layer_norm(x, x.shape[-1:])))))
 
 
 class TransformerHead(nn.Module):
@@ -42,12 +39,9 @@ class TransformerHead(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(_EncoderLayer(members, width, heads, feed_forward, dropout) for _ in range(layers))
 
-    def forward(self, tokens: Tensor, cache: dict[int, Any] | None = None) -> Tensor:
-        """In live use `tokens` is one step, and `cache` holds each layer's keys and values so far; it is updated."""
-        for depth, layer in enumerate(self.layers):
-            tokens, keys_values = layer(tokens, None if cache is None else cache.get(depth))
-            if cache is not None:
-                cache[depth] = keys_values
+    def forward(self, tokens: Tensor) -> Tensor:
+        for layer in self.layers:
+            tokens = layer(tokens)
         return tokens
 
 
@@ -70,7 +64,7 @@ class ConvolutionHead(nn.Module):
 
     def __init__(self, members: int, width: int, layers: int, dropout: float) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(StackedLinear(members, 2 * width, width) for _ in range(layers))
+        self.layers = nn.ModuleList(MemberLinear(members, 2 * width, width) for _ in range(layers))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:

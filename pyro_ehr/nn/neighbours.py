@@ -21,6 +21,16 @@ def previous_step(mask: Tensor) -> Tensor:
     return pad(latest_step(mask), (0, 0, 1, -1), value=-1)
 
 
+def steps_since(latest: Tensor, before: Tensor | None, start: int) -> Tensor:
+    """Steps since a measurement, from `latest_step` or `previous_step` of a batch that begins at step `start`.
+
+    `before` is what this gave, with `latest_step`, at the step before the batch. With no measurement yet, the count
+    runs from the step before the stay's first.
+    """
+    now = torch.arange(latest.shape[-2], device=latest.device)[:, None]
+    return now - torch.where(latest < 0, -1 - (start if before is None else before), latest)
+
+
 def next_step(mask: Tensor) -> Tensor:
     """The first step with a measurement strictly after each, or -1."""
     mirrored = previous_step(mask.flip(-2)).flip(-2)

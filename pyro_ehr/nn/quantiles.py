@@ -43,3 +43,13 @@ def pinball_loss(knots: Tensor, values: Tensor) -> Tensor:
     """[..., cell] summed over the knots. It is least at the true quantiles, so it trains calibration directly."""
     error = values[..., None] - knots
     return (error * (torch.special.ndtr(knot_scores(knots)) - (error < 0).to(error.dtype))).sum(-1)
+
+
+def pinball_surprise(knots: Tensor, values: Tensor, scale: Tensor) -> Tensor:
+    """The loss in units of each cell's `scale`, so that the long gaps do not drown out the short ones.
+
+    The logarithm normalises it as a density, so nothing is gained by inflating the scale. Its factor is the mean loss
+    of a standard normal variable at its own knots.
+    """
+    scale = scale.clamp(min=0.1)
+    return pinball_loss(knots, values) / scale + scale.log() / SPACING

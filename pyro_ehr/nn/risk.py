@@ -1,16 +1,17 @@
 """The layers on either side of a sequence network: from `Inputs` to tokens, and from hidden states to scores."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pyro_ehr.nn.stacked import StackedLinear
+from pyro_ehr.nn.stacked import MemberLinear
 from pyro_ehr.nn.summaries import Inputs
 
 
-def keep_mask(shape: tuple[int, ...], rate: float, like: Tensor, generator: torch.Generator) -> Tensor:
-    """A dropout mask from a host generator, so that model and guide can draw the same one."""
-    return ((torch.rand(shape, generator=generator) >= rate) / (1 - rate)).to(like)
+def keep_mask(shape: tuple[int, ...], rate: float, like: Tensor, seed: int) -> Tensor:
+    """A dropout mask from a seed, so that model and guide can draw the same one."""
+    return torch.from_numpy((np.random.default_rng(seed).random(shape) >= rate) / (1 - rate)).to(like)
 
 
 class Embedding(nn.Module):
@@ -21,16 +22,17 @@ class Embedding(nn.Module):
     ) -> None:
         super().__init__()
         self.lanes, self.feature_dropout = lanes, feature_dropout
-        self.series, self.context = StackedLinear(lanes, series, width, gain), StackedLinear(lanes, context, width)
+        self.series, self.context = MemberLinear(lanes, series, width, gain), MemberLinear(lanes, context, width)
 
-    def forward(self, inputs: Inputs, generator: torch.Generator | None) -> Tensor:
-        """[lane, ..., stay, step, width]. Without a generator nothing is dropped."""
-        series, context = inputs
+    def forward(self, inputs: Inputs, seed: int | None) -> Tensor:
+        """[lane, ..., stay, step, width]. Without a seed nothing is dropped."""
+        series, context = inputs.series, inputs.context
         lanes_first = (self.lanes, *[1] * (series.dim() - 4), len(context))
-        if generator and self.training and self.feature_dropout:
-            series = series * keep_mask((*lanes_first, 1, 1, series.shape[-1]), self.feature_dropout, series, generator)
+        if seed is not None and self.training and self.feature_dropout:
+            series = series * keep_mask((*lanes_first, 1, 1, series.shape[-1]), self.feature_dropout, series, seed)
         series = series.flatten(-2).expand(self.lanes, *inputs.series.shape[:-2], -1)
         added = self.context(context.expand(self.lanes, -1, -1, -1))
+        # The context has few columns, so this factor gives each a wider prior than the many summaries.
         return self.series(series).add(added.view(*lanes_first, *added.shape[2:]), alpha=2)
 
 

@@ -1,38 +1,42 @@
-"""Layers for several independent networks ("lanes") that run as one, on tensors [lane, ..., channel].
+"""Layers for several independent networks ("lanes") that run as one.
 
 Directions and ensemble members share no weights. Stacking them costs their arithmetic, but not their calls.
-See `tape` for the methods named `backward`.
 """
 
 import torch
 from torch import Tensor, nn
-
-from pyro_ehr.nn.tape import Tape, batch_norm_gradient
+from torch.nn import functional as F
 
 # The stays that give batch norm its statistics: these, all (True), or none, which leaves it the running ones.
 Alive = Tensor | bool | None
 
 
+def affine(added: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """added + left @ right, with any axes before [lane, row, column]."""
+    return torch.baddbmm(added, left, right) if left.dim() == right.dim() == 3 else left @ right + added
+
+
 class StackedLinear(nn.Module):
+    """On [..., lane, row, channel]."""
+
     def __init__(self, lanes: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(lanes, inputs, outputs).uniform_(-1, 1) * gain / max(inputs, 1) ** 0.5)
         self.bias = nn.Parameter(torch.zeros(lanes, 1, outputs))
 
-    def forward(self, x: Tensor, tape: Tape | None = None) -> Tensor:
-        if tape:
-            tape.save(x)
-        if x.dim() == 3:
-            return torch.baddbmm(self.bias, x, self.weight)
-        return torch.baddbmm(self.bias, x.flatten(1, -2), self.weight).view(*x.shape[:-1], -1)
+    def forward(self, x: Tensor) -> Tensor:
+        return affine(self.bias, x, self.weight)
 
-    def backward(self, gradient: Tensor, tape: Tape) -> Tensor:
-        tape.add(self.bias, gradient)
-        return tape.through(self.weight, tape.take(), gradient)
+
+class MemberLinear(StackedLinear):
+    """On [lane, ..., channel]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(1, -2)).unflatten(1, x.shape[1:-1])
 
 
 class StackedBatchNorm(nn.Module):
-    """Batch norm on [lane, stay, channel] whose statistics leave out the stays that have ended."""
+    """Batch norm on [..., lane, stay, channel] that leaves out the stays that have ended, and gives them 0."""
 
     # It runs once for each step, so a short memory would hold only the last steps.
     MOMENTUM = 0.005
@@ -47,34 +51,10 @@ class StackedBatchNorm(nn.Module):
         self.register_buffer("running_mean", torch.zeros(size))
         self.register_buffer("running_var", torch.ones(size))
 
-    def forward(self, x: Tensor, alive: Alive, tape: Tape | None = None) -> Tensor:
-        rows, weight, statistics = _rows(x, alive), self.weight, (self.running_mean, self.running_var)
+    def forward(self, x: Tensor, alive: Alive) -> Tensor:
+        by_stay = (x.index_select(-2, alive) if isinstance(alive, Tensor) else x).transpose(-3, -2)
+        learned = self.running_mean, self.running_var, self.weight, self.bias
         training = self.training and alive is not None
-        result, *used = torch.native_batch_norm(
-            rows, weight, self.bias, *statistics, training, self.MOMENTUM, self.EPSILON
-        )
-        if tape:
-            # In training the running statistics play no part, and otherwise a later step may change them.
-            tape.save(
-                (alive, (rows, weight, *(statistics if training else map(torch.clone, statistics)), *used, training))
-            )
-        return _lanes(result, alive, x)
-
-    def backward(self, gradient: Tensor, tape: Tape) -> Tensor:
-        alive, saved = tape.take()
-        of_rows, of_weight, of_bias = batch_norm_gradient(_rows(gradient, alive), *saved, self.EPSILON, [True] * 3)
-        tape.add(self.weight, of_weight)
-        tape.add(self.bias, of_bias)
-        return _lanes(of_rows, alive, gradient)
-
-
-def _rows(lanes: Tensor, alive: Alive) -> Tensor:
-    rows = lanes.transpose(0, 1).flatten(1)
-    return rows.index_select(0, alive) if isinstance(alive, Tensor) else rows
-
-
-def _lanes(rows: Tensor, alive: Alive, like: Tensor) -> Tensor:
-    lanes, stays, _ = like.shape
-    if isinstance(alive, Tensor):
-        rows = rows.new_zeros(stays, rows.shape[1]).index_copy(0, alive, rows)
-    return rows.view(stays, lanes, -1).transpose(0, 1)
+        rows = F.batch_norm(by_stay.reshape(-1, len(self.weight)), *learned, training, self.MOMENTUM, self.EPSILON)
+        result = rows.view(by_stay.shape).transpose(-3, -2)
+        return torch.zeros_like(x).index_copy(-2, alive, result) if isinstance(alive, Tensor) else result

@@ -1,13 +1,20 @@
 """What the risk networks see of a stay at each step: running summaries of each feature, and its context."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pyro_ehr.data.batch import Batch
-from pyro_ehr.nn.neighbours import latest_step
+from pyro_ehr.nn.neighbours import latest_step, steps_since
+
+
+class Running(NamedTuple):
+    """Where the summaries stand after a batch's last step, each [stay, 1, channel]."""
+
+    sums: Tensor
+    last: Tensor
+    age: Tensor
 
 
 class Inputs(NamedTuple):
@@ -15,10 +22,11 @@ class Inputs(NamedTuple):
 
     series: Tensor
     context: Tensor
+    state: Running | None = None
 
-    def at_steps(self, steps: Tensor) -> "Inputs":
+    def at_steps(self, steps: Tensor | None) -> "Inputs":
         series = at_steps(self.series.flatten(-2), steps).unflatten(-1, self.series.shape[-2:])
-        return Inputs(series, at_steps(self.context, steps))
+        return Inputs(series, at_steps(self.context, steps), self.state)
 
 
 def at_steps(per_step: Tensor, steps: Tensor | None) -> Tensor:
@@ -51,31 +59,32 @@ class Summaries(nn.Module):
         self.register_buffer("gain", torch.ones(self.channels, features))
 
     def forward(
-        self, batch: Batch, steps: Tensor | None = None, estimate: tuple[Tensor, Tensor] | None = None
+        self,
+        batch: Batch,
+        steps: Tensor | None = None,
+        estimate: tuple[Tensor, Tensor] | None = None,
+        past: Running | None = None,
     ) -> Inputs:
         """`steps` is as in `at_steps`; `estimate` is a mean and a spread, each [..., stay, time, feature]."""
         values, mask, given = batch.values, batch.mask.to(batch.values.dtype), batch.treatments
-        time = torch.arange(batch.start + 1, batch.start + batch.steps + 1, dtype=values.dtype, device=values.device)[
-            :, None
-        ]
+        time = torch.arange(1, batch.steps + 1, dtype=values.dtype, device=values.device)[:, None] + batch.start
         recency = (time / self.steps).square()
         amount = batch.counts * values.exp()
         parts = [mask, values, values.square(), mask * recency, values * recency, batch.counts * recency, amount]
         parts += [given, given * recency, recency.expand(len(values), -1, -1)]
-        sums = _carried(batch, "sums", torch.cat(parts, -1).cumsum_(-2), lambda now, past: now + past)
+        sums, latest = torch.cat(parts, -1).cumsum_(-2), latest_step(batch.mask)
+        last, age = values.gather(-2, latest.clamp(min=0)), steps_since(latest, past and past.age, batch.start)
+        if past:
+            sums, last = sums + past.sums, torch.where(latest < 0, past.last, last)
         count, total, squares, weight, weighted, draws, amount, doses, recent_doses, all_weight = at_steps(
             sums, steps
         ).split([part.shape[-1] for part in parts], -1)
-        latest = latest_step(batch.mask)
-        last = values.gather(-2, latest.clamp(min=0))
-        last = _carried(batch, "last", last, lambda now, past: torch.where(latest < 0, past, now))
         elapsed = at_steps(time.expand(len(values), -1, -1), steps)
 
         mean = total / count.clamp(min=1)
         levels = [at_steps(last, steps), weighted / weight.clamp(min=1e-12), mean]
         if estimate is None:
-            seen_at = _carried(batch, "seen_at", (latest + batch.start + 1) * (latest >= 0), torch.maximum)
-            doubt = (elapsed - at_steps(seen_at, steps)).clamp(max=self.steps).log1p() / 2
+            doubt = at_steps(age, steps).clamp(max=self.steps).to(values.dtype).log1p() / 2
         else:
             levels.append(at_steps(estimate[0], steps))
             doubt = at_steps(estimate[1], steps)
@@ -87,7 +96,8 @@ class Summaries(nn.Module):
         progress = (elapsed / self.steps).clamp(max=1)
         static = batch.static[:, None].expand(-1, progress.shape[1], -1)
         therapy = [doses.clamp(max=1) / 2, 1.5 * recent_doses / all_weight, 1.5 * doses / elapsed]
-        return Inputs(series, torch.cat([static, *therapy, 2 * progress - 1, progress.log() / 2 + 0.5], -1))
+        context = torch.cat([static, *therapy, 2 * progress - 1, progress.log() / 2 + 0.5], -1)
+        return Inputs(series, context, Running(sums[:, -1:], last[:, -1:], age[:, -1:]))
 
     def standardised_(self, series: Tensor) -> Tensor:
         """In place, as this is a batch's largest tensor."""
@@ -98,14 +108,3 @@ class Summaries(nn.Module):
         """Centre every channel on `sample` [step, channel, feature], and bring the habits to one size."""
         self.centre.copy_(sample.mean(0))
         self.gain[-self.HABITS :] = 0.7 / (sample[:, -self.HABITS :].std(0, correction=0) + 0.1)
-
-
-def _carried(batch: Batch, name: str, running: Tensor, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Join a running statistic [stay, time, channel] to where it stood after the batch before, in live use."""
-    if batch.memory is None:
-        return running
-    key = f"summaries.{name}"
-    if key in batch.memory.past:
-        running = join(running, batch.memory.past[key])
-    batch.memory.present[key] = running[:, -1:]
-    return running

@@ -1,15 +1,17 @@
-"""The outcome's loss, and the map from a score trained under it back to a probability."""
+"""One yes-or-no label for each stay."""
 
 import math
 from dataclasses import dataclass
 
+import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 
 @dataclass(frozen=True)
-class OutcomeLoss:
+class Binary:
     """Focal loss (VRNN eqs. 25-26) with a weight on the positive class (MGP-MS). The defaults give cross-entropy."""
 
     exponent: float = 0.0
@@ -28,10 +30,16 @@ class OutcomeLoss:
             score = (1 + self.exponent) * score - self._correction(score) + self._correction(-score)
         return score - math.log(self.positive_weight)
 
-    def score_for(self, probability: float) -> float:
-        """The score that stands for `probability`."""
-        scores = torch.linspace(-12, 12, 4801, dtype=torch.float64)
-        return scores[(self.log_odds(scores).sigmoid() - probability).abs().argmin()].item()
+    def score(self, log_odds: Tensor) -> Tensor:
+        """The inverse of `log_odds`. That is nearly a line, so each round gains about a digit."""
+        score = torch.zeros_like(log_odds)
+        for _ in range(8 if self.exponent else 1):
+            score = score + (log_odds - self.log_odds(score)) / (1 + self.exponent)
+        return score
+
+    def replicate(self, log_odds: Tensor) -> Tensor:
+        """The site "outcome", drawn, from `log_odds` [..., stay]."""
+        return pyro.sample("outcome", dist.Bernoulli(logits=log_odds))
 
     def _correction(self, score: Tensor) -> Tensor:
         return torch.log1p(self.exponent * score.exp() * F.softplus(-score))

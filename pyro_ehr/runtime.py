@@ -1,6 +1,7 @@
 """The device, seed and checks that a run uses, set without changing the user's own."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,11 +10,16 @@ import torch
 
 from pyro_ehr.errors import SettingError
 
+HOST = torch.device("cpu")
+# Pyro's handlers and torch's random state belong to the whole process, so threads take turns.
+TURN = threading.RLock()
+
 
 def usable_device(name: str | torch.device | None) -> torch.device:
-    """By default a GPU where there is one; under torchrun, this process's own."""
+    """By default torch's own default if that is not the CPU, or a GPU where there is one; under torchrun, our own."""
+    usual = torch.get_default_device()
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name or ("cuda" if usual == HOST and torch.cuda.is_available() else usual))
     except RuntimeError as error:
         raise SettingError(f"device={name!r} is not a device such as 'cpu' or 'cuda'") from error
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -25,8 +31,8 @@ def usable_device(name: str | torch.device | None) -> torch.device:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch for the block, and leave the user's random state as it was."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    """Seed torch for the block, and leave the user's random state as it was. Other threads' runs wait for it."""
+    with TURN, torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index or 0].manual_seed(seed)

@@ -1,0 +1,31 @@
+"""Bringing a model of format 1 up to date. Its results depend on values that the file lacks; they are pinned here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_ehr.outcomes import Binary
+
+
+def upgraded(config: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    settings, rate = dict(config["settings"]), config["schema"]["event_rate"]
+    if "latent_size" in settings:
+        outcome = Binary(settings["focal_exponent"])
+        settings["readout_scale"] = 4 * (1 + 1 / settings["hidden"]) ** 0.5
+    elif "kernel" in settings:
+        outcome = Binary(positive_weight=1 / rate - 1 if settings["class_weights"] and rate else 1.0)
+        settings |= {"tokens": 8, "readout_scale": 1.0 if settings["readout"] == "triangular" else 2.0}
+        settings["layers"] = max(settings["layers"], 3 if settings["head"] == "tcn" else 1)
+    else:
+        outcome = Binary()
+    scores = torch.linspace(-12, 12, 4801, dtype=torch.float64, device="cpu")
+    stages = config["history"]["stage"]
+    added = {
+        "model.base_score": scores[(outcome.log_odds(scores).sigmoid() - rate).abs().argmin()],
+        # A model without a history was trained by hand, on the whole objective.
+        "model.emission_is_trained": torch.tensor(
+            "emission" in stages if stages else settings["weights"].get("emission", 0) > 0
+        ),
+    }
+    return config | {"settings": settings}, tensors | added

@@ -1,0 +1,5 @@
+"""What a model predicts. An outcome owns its likelihood, its link to a probability and its replicates."""
+
+from pyro_ehr.outcomes.binary import Binary
+
+__all__ = ["Binary"]

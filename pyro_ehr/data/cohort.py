@@ -18,11 +18,12 @@ from pyro_ehr.data.landmark import OUTCOME_CLAUSE, at_landmark
 from pyro_ehr.data.per_stay import by_stay, checked_labels, checked_patients, checked_static, stay_index
 from pyro_ehr.data.splits import held_out_stays
 from pyro_ehr.data.time import TOLERANCE, Duration, require_plausible_lengths, to_hours
-from pyro_ehr.errors import DataError
+from pyro_ehr.errors import DataError, SettingError
 
 if TYPE_CHECKING:
     import xarray as xr
 
+ORIGINS = ("", "first record", "start")
 _NOTES_IN_REPR = 6
 
 
@@ -43,6 +44,8 @@ class Cohort:
         population: a sentence on which stays these are and what the label means.
         notes: counts of what a reader or a rule left out, by reason.
         truth: the true values and risks of simulated stays.
+        units: the name of each feature's unit, where it is known.
+        origin: what hour 0 is: "first record", a given "start", or "" if that is unknown.
     """
 
     measurements: Events
@@ -56,6 +59,8 @@ class Cohort:
     population: str = ""
     notes: Mapping[str, int] = field(default_factory=dict)
     truth: xr.Dataset | None = None
+    units: Mapping[str, str] = field(default_factory=dict)
+    origin: str = ""
 
     @classmethod
     def from_frame(
@@ -156,6 +161,8 @@ class Cohort:
         window: Duration | None = None,
         population: str = "",
         notes: Mapping[str, int] | None = None,
+        units: Mapping[str, str] | None = None,
+        origin: str = "",
     ) -> Cohort:
         """Check the parts of a cohort and join them; every other constructor ends here.
 
@@ -163,6 +170,8 @@ class Cohort:
         `stays`. A stay without a length ends at its last event. Events after a stay's end are left out and counted in
         `notes`; stays are cut at `window`.
         """
+        if origin not in ORIGINS:
+            raise SettingError(f"origin must be one of {list(ORIGINS)}, not {origin!r}")
         if treatments is None:
             treatments = replace(measurements.take(np.arange(0)), names=())
         last = np.zeros(len(stays))
@@ -182,6 +191,8 @@ class Cohort:
             patients=checked_patients(by_stay(patients, stays, "patients")),
             step=None if step is None else to_hours(step, "step"),
             population=population,
+            units={name: str(unit) for name, unit in (units or {}).items() if name in measurements.names and unit},
+            origin=origin,
         )._trimmed()
         late = len(measurements) + len(treatments) - len(cohort.measurements) - len(cohort.treatments)
         cohort = cohort.noting(notes or {}).noting({"events after the end of their stay": late})

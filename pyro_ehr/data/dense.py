@@ -34,6 +34,8 @@ def to_xarray(cohort: Cohort, step: Duration | None) -> xr.Dataset:
         "time": ("time", np.arange(1, values.shape[1] + 1) * hours, {"long_name": "end of the step, in hours"}),
         "feature": cohort.features,
     }
+    if cohort.units:
+        coords["unit"] = "feature", [cohort.units.get(name, "") for name in cohort.features]
     if cohort.treatments.names:
         variables["given"] = ("stay", "time", "treatment"), _step_means(cohort, cohort.treatments, hours) == 1
         coords["treatment"] = list(cohort.treatments.names)
@@ -44,7 +46,7 @@ def to_xarray(cohort: Cohort, step: Duration | None) -> xr.Dataset:
         # netCDF has no missing text.
         cells = as_numbers(column, name) if numeric else level_names(column).to_numpy(str, na_value="")
         variables[_STATIC + name] = "stay", cells
-    attrs = {"step": hours, "window": cohort.window, "population": cohort.population}
+    attrs = {"step": hours, "window": cohort.window, "population": cohort.population, "origin": cohort.origin}
     return xr.Dataset(variables, coords, {name: value for name, value in attrs.items() if value})
 
 
@@ -67,8 +69,10 @@ def from_xarray(data: xr.Dataset | xr.DataArray) -> tuple[pd.Index, Events, Even
     times = time / np.timedelta64(1, "h") if time.dtype.kind == "m" else as_numbers(time, "times")
     stays = stay_index(data["stay"].to_numpy().tolist())
     details: dict[str, Any] = {
-        name: data.attrs[name] for name in ("step", "window", "population") if name in data.attrs
+        name: data.attrs[name] for name in ("step", "window", "population", "origin") if name in data.attrs
     }
+    if "unit" in data.coords and data["unit"].dims == ("feature",):
+        details["units"] = dict(zip(map(str, data["feature"].values), data["unit"].values.tolist(), strict=True))
     details |= {argument: data[name].to_numpy() for name, argument in _BY_STAY.items() if name in data}
     details.setdefault("lengths", np.full(len(stays), times.max(initial=0)))
     if "length" not in data and times.max(initial=0) > 0:

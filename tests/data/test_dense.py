@@ -64,3 +64,10 @@ def test_pypots_arrays(cohort):
 def test_a_huge_array_is_refused_before_it_is_made(cohort):
     with pytest.raises(LimitError, match="longer `step`"):
         cohort.to_xarray(1e-9)
+
+
+def test_units_and_origin_go_wherever_the_stays_go():
+    details = {"units": {"Temp": "C", "Gone": "kg"}, "origin": "start"}
+    cohort = Cohort.from_arrays(np.ones((3, 4, 2)), ["HR", "Temp"], **details)
+    changed = Cohort.from_xarray(cohort.select([2, 0]).until("3h").landmark([2.5, np.nan], "2h").to_xarray())
+    assert (changed.units, changed.origin) == ({"Temp": "C"}, "start")

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import pandas as pd
-
 from pyro_ehr.cli.messages import complain
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import Events
@@ -18,8 +16,7 @@ _IF_ABSENT = {"features": "unmeasured", "treatments": "not given", "static": "un
 
 def names_in(schema: Schema) -> Names:
     """By the option that lists each kind."""
-    static = [*schema.numeric, *schema.categorical]
-    return {"features": list(schema.features), "treatments": list(schema.treatments), "static": static}
+    return {"features": list(schema.features), "treatments": list(schema.treatments), "static": schema.covariates}
 
 
 def matched(cohort: Cohort, schema: Schema, strict: bool) -> Cohort:
@@ -44,13 +41,16 @@ def matched(cohort: Cohort, schema: Schema, strict: bool) -> Cohort:
         if names:
             complain("warning", f"the data lacks the model's --{kind} {quoted(names)}; taken as {_IF_ABSENT[kind]}")
     static = static.drop(columns=unknown["static"])
-    for name in static.columns.intersection(list(schema.categorical)):
-        static[name] = _respelled_levels(static[name], schema.categorical[name])
     return replace(
         cohort,
         measurements=measurements.renamed_to([name for name in known["features"] if name in measurements.names]),
         treatments=treatments.renamed_to(known["treatments"]),
-        static=static,
+        static=schema.respelled(static),
+        units={
+            spelled: cohort.units[name]
+            for name, spelled in zip(cohort.features, measurements.names, strict=True)
+            if name in cohort.units
+        },
     ).noting(
         {f"--{kind} that the model does not know ({quoted(names)})": len(names) for kind, names in unknown.items()}
     )
@@ -82,11 +82,6 @@ def _spellings(names: Sequence[str], known: Sequence[str]) -> list[str]:
 
 def _respelled(events: Events, known: Sequence[str]) -> Events:
     return replace(events, names=tuple(_spellings(events.names, known)))
-
-
-def _respelled_levels(column: pd.Series, levels: Sequence[str]) -> pd.Series:
-    spellings = {level: match(str(level), levels) or level for level in column.dropna().unique()}
-    return column.astype(object).map(spellings)
 
 
 def _without(names: Names, others: Names) -> Names:

@@ -14,8 +14,11 @@ from numpy.typing import ArrayLike
 from pyro_ehr.data import dense
 from pyro_ehr.data.description import Description, describe
 from pyro_ehr.data.events import Events, as_numbers
+from pyro_ehr.data.fingerprints import Fingerprints
+from pyro_ehr.data.giveaways import LENGTH, flags_of, tells_label
 from pyro_ehr.data.landmark import OUTCOME_CLAUSE, at_landmark
 from pyro_ehr.data.per_stay import by_stay, checked_labels, checked_patients, checked_static, stay_index
+from pyro_ehr.data.sentinels import without_sentinels
 from pyro_ehr.data.splits import held_out_stays
 from pyro_ehr.data.time import TOLERANCE, Duration, require_plausible_lengths, to_hours
 from pyro_ehr.errors import DataError, SettingError
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 ORIGINS = ("", "first record", "start")
+ENDED_EARLY = "stays left unlabelled, as they end inside the window"
 _NOTES_IN_REPR = 6
 
 
@@ -40,12 +44,17 @@ class Cohort:
         static: numeric or categorical covariates known at time 0, by stay.
         patients: the patient of each stay. Splits keep a patient's stays together.
         step: the hours between rows, for data that has a natural grid.
-        window: the hours that labelled stays were observed for; None for whole records.
+        window: the hours that labelled stays were observed for; None for whole records. A stay that ends sooner has
+            no label, since a risk at the window's end is for the stays still there.
         population: a sentence on which stays these are and what the label means.
         notes: counts of what a reader or a rule left out, by reason.
         truth: the true values and risks of simulated stays.
         units: the name of each feature's unit, where it is known.
         origin: what hour 0 is: "first record", a given "start", or "" if that is unknown.
+        lengths_by_design: whether the task sets each length, whatever the outcome. A short stay then keeps its label.
+        withheld_labels: those of the stays that end inside the window. A shorter window gives them back.
+        accepted: by name, the flags that the user has accepted.
+        sentinels: by name, the numbers that were found to stand for no value, and taken out.
     """
 
     measurements: Events
@@ -61,6 +70,10 @@ class Cohort:
     truth: xr.Dataset | None = None
     units: Mapping[str, str] = field(default_factory=dict)
     origin: str = ""
+    lengths_by_design: bool = False
+    withheld_labels: Mapping[Any, float] = field(default_factory=dict)
+    accepted: Mapping[str, str] = field(default_factory=dict)
+    sentinels: Mapping[str, list[float]] = field(default_factory=dict)
 
     @classmethod
     def from_frame(
@@ -106,6 +119,7 @@ class Cohort:
         Args:
             treatments: for each name, a 0/1 array [stay, time].
             details: see `from_events`. Every stay fills the array unless `lengths` (hours) says otherwise.
+                The array's span is the window, unless most stays are shorter: those are padded whole records.
         """
         grid, hours = as_numbers(values, "values"), to_hours(step, "step")
         if grid.ndim != 3 or 0 in grid.shape:
@@ -125,8 +139,18 @@ class Cohort:
             given = Events.from_flags(list(treatments), index, times, np.stack(flags, -1))
         measurements = Events.from_grid(features, index, times, grid)
         span = grid.shape[1] * hours
-        details = {"lengths": np.full(len(index), span), "window": span} | details
-        return cls.from_events(index, measurements, given, labels=labels, static=static, step=hours, **details)
+        details = {"lengths": np.full(len(index), span)} | details
+        cohort = cls.from_events(index, measurements, given, labels=labels, static=static, step=hours, **details)
+        if "window" in details:
+            return cohort
+        if cohort.lengths_by_design or not cohort.labels.count() or (cohort.lengths > span - TOLERANCE).mean() >= 0.5:
+            return cohort.until(span)
+        if tells_label(cohort.lengths.to_numpy(), cohort.labels.to_numpy()):
+            raise DataError(
+                "the stays' lengths tell their labels; give window=, the hour that the risk is for, "
+                "or window='all' to keep whole records"
+            )
+        return cohort
 
     @classmethod
     def from_xarray(cls, data: xr.Dataset | xr.DataArray, **details: Any) -> Cohort:
@@ -163,12 +187,13 @@ class Cohort:
         notes: Mapping[str, int] | None = None,
         units: Mapping[str, str] | None = None,
         origin: str = "",
+        lengths_by_design: bool = False,
     ) -> Cohort:
         """Check the parts of a cohort and join them; every other constructor ends here.
 
         `lengths`, `labels`, `static` and `patients` are pandas objects indexed by stay id, or arrays in the order of
         `stays`. A stay without a length ends at its last event. Events after a stay's end are left out and counted in
-        `notes`; stays are cut at `window`.
+        `notes`, and so are codes for no value, such as a temperature of 999. Stays are cut at `window`.
         """
         if origin not in ORIGINS:
             raise SettingError(f"origin must be one of {list(ORIGINS)}, not {origin!r}")
@@ -193,10 +218,11 @@ class Cohort:
             population=population,
             units={name: str(unit) for name, unit in (units or {}).items() if name in measurements.names and unit},
             origin=origin,
+            lengths_by_design=bool(lengths_by_design),
         )._trimmed()
         late = len(measurements) + len(treatments) - len(cohort.measurements) - len(cohort.treatments)
         cohort = cohort.noting(notes or {}).noting({"events after the end of their stay": late})
-        return cohort if window is None or window == "all" else cohort.until(window)
+        return without_sentinels(cohort if window is None or window == "all" else cohort.until(window))
 
     @property
     def stays(self) -> pd.Index:
@@ -205,6 +231,11 @@ class Cohort:
     @property
     def features(self) -> list[str]:
         return list(self.measurements.names)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the features, treatments and static covariates."""
+        return [*self.measurements.names, *self.treatments.names, *self.static.columns]
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -243,9 +274,41 @@ class Cohort:
         )
 
     def until(self, time: Duration) -> Cohort:
-        """What was known up to and including `time`."""
+        """What was known up to and including `time`. A stay that ends sooner is left without its label."""
         hours = to_hours(time, "window")
-        return replace(self, lengths=self.lengths.clip(upper=hours), window=min(hours, self.window or hours))._trimmed()
+        cut = replace(self, lengths=self.lengths.clip(upper=hours), window=min(hours, self.window or hours))
+        return cut._trimmed()._labelled(self._outcomes())
+
+    def drop(self, names: str | Iterable[str]) -> Cohort:
+        """Without these features, treatments or static covariates."""
+        gone = _known_names(names, self.inputs)
+        measurements, treatments = (
+            events.renamed_to([name for name in events.names if name not in gone])
+            for events in (self.measurements, self.treatments)
+        )
+        features = {dim: gone for dim in ("feature", "other_feature") if self.truth and dim in self.truth.dims}
+        by_name: dict[str, Any] = {
+            part: {name: entry for name, entry in getattr(self, part).items() if name not in gone}
+            for part in ("units", "accepted", "sentinels")
+        }
+        return replace(
+            self,
+            measurements=measurements,
+            treatments=treatments,
+            static=self.static.drop(columns=gone, errors="ignore"),
+            truth=None if self.truth is None else self.truth.drop_sel(features, errors="ignore"),
+            **by_name,
+        )
+
+    def accept(self, names: str | Iterable[str]) -> Cohort:
+        """Vouch for inputs that `describe` flags, or whose unit a model doubts. Reports then say so.
+
+        "length" stands for the flags on how long the records run.
+        """
+        chosen, flags = _known_names(names, [*self.inputs, LENGTH]), flags_of(self)
+        texts = {name: " ".join(flag.text for flag in flags if flag.name == name) for name in chosen}
+        added = {name: text or self.accepted.get(name, f"{name!r} is used as it is.") for name, text in texts.items()}
+        return replace(self, accepted={**self.accepted, **added})
 
     def split(self, fraction: float = 0.2, seed: int = 0) -> tuple[Cohort, Cohort]:
         """The rest, and about `fraction` of the stays. Patients stay together and both parts share the event rate."""
@@ -278,12 +341,12 @@ class Cohort:
     def with_labels(self, labels: Any) -> Cohort:
         """The same stays with other labels, or with none. `population` then no longer says what a label means."""
         labels = checked_labels(by_stay(labels, self.stays, "labels"))
-        if labels.dropna().equals(self.labels[labels.notna()]):
-            return replace(self, labels=labels)
+        if labels.dropna().equals(self._outcomes()[labels.notna()]):
+            return self._labelled(labels)
         who, clause, _ = self.population.partition(OUTCOME_CLAUSE)
         # A simulated risk belongs to the labels that it was drawn with.
         truth = None if self.truth is None else self.truth.drop_vars("risk", errors="ignore")
-        return replace(self, labels=labels, population=who + "." * bool(clause), truth=truth)
+        return replace(self, population=who + "." * bool(clause), truth=truth)._labelled(labels)
 
     def noting(self, counts: Mapping[str, int]) -> Cohort:
         """Add counts of what was left out to `notes`."""
@@ -311,7 +374,32 @@ class Cohort:
             rows = hashed(rows ^ part)
         return hashlib.sha256(f"{len(self)} {rows.sum()}".encode()).hexdigest()
 
+    def fingerprints(self) -> Fingerprints:
+        """What these stays can be known by: `train.fingerprints().overlap(test)` marks those that were trained on."""
+        return Fingerprints.of(self)
+
+    def ends_early(self) -> pd.Series:
+        """By stay, whether it ends inside the window, other than by design."""
+        return self.lengths < (0 if self.lengths_by_design else self.window or 0) - TOLERANCE
+
+    def _outcomes(self) -> pd.Series:
+        return self.labels.fillna(pd.Series(self.withheld_labels, dtype=float)) if self.withheld_labels else self.labels
+
+    def _labelled(self, outcomes: pd.Series) -> Cohort:
+        early = self.ends_early()
+        withheld = outcomes[early].dropna().to_dict()
+        notes = {reason: count for reason, count in self.notes.items() if reason != ENDED_EARLY}
+        cohort = replace(self, labels=outcomes.mask(early), withheld_labels=withheld, notes=notes)
+        return cohort.noting({ENDED_EARLY: len(withheld)})
+
     def _trimmed(self) -> Cohort:
         ends = self.lengths.to_numpy() + TOLERANCE
         measurements, treatments = (e.take(e.time <= ends[e.stay]) for e in (self.measurements, self.treatments))
         return replace(self, measurements=measurements, treatments=treatments)
+
+
+def _known_names(names: str | Iterable[str], known: list[str]) -> list[str]:
+    chosen = [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in chosen if name not in known]:
+        raise SettingError(f"the cohort has no input named {unknown[0]!r}; it has {known}")
+    return chosen

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 MAX_CELLS = 250_000_000
 _BY_STAY = {"length": "lengths", "label": "labels", "patient": "patients"}
+_ATTRIBUTES = ("step", "window", "population", "origin", "lengths_by_design")
 _STATIC = "static_"
 
 
@@ -47,6 +48,7 @@ def to_xarray(cohort: Cohort, step: Duration | None) -> xr.Dataset:
         cells = as_numbers(column, name) if numeric else level_names(column).to_numpy(str, na_value="")
         variables[_STATIC + name] = "stay", cells
     attrs = {"step": hours, "window": cohort.window, "population": cohort.population, "origin": cohort.origin}
+    attrs["lengths_by_design"] = int(cohort.lengths_by_design)
     return xr.Dataset(variables, coords, {name: value for name, value in attrs.items() if value})
 
 
@@ -68,9 +70,7 @@ def from_xarray(data: xr.Dataset | xr.DataArray) -> tuple[pd.Index, Events, Even
     time = data["time"].to_numpy()
     times = time / np.timedelta64(1, "h") if time.dtype.kind == "m" else as_numbers(time, "times")
     stays = stay_index(data["stay"].to_numpy().tolist())
-    details: dict[str, Any] = {
-        name: data.attrs[name] for name in ("step", "window", "population", "origin") if name in data.attrs
-    }
+    details: dict[str, Any] = {name: data.attrs[name] for name in _ATTRIBUTES if name in data.attrs}
     if "unit" in data.coords and data["unit"].dims == ("feature",):
         details["units"] = dict(zip(map(str, data["feature"].values), data["unit"].values.tolist(), strict=True))
     details |= {argument: data[name].to_numpy() for name, argument in _BY_STAY.items() if name in data}

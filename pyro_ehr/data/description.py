@@ -102,11 +102,13 @@ def _summary(cohort: Cohort) -> list[str]:
     if cohort.window is None:
         lines.append("No window: whole records")
     else:
-        lines.append(
-            f"Window: {cohort.window:g} h; {(lengths < cohort.window - TOLERANCE).sum():,} stays end inside it"
-        )
+        short = (lengths < cohort.window - TOLERANCE).sum()
+        fate = " by design" if cohort.lengths_by_design else " and have no label"
+        lines.append(f"Window: {cohort.window:g} h; {short:,} stays end inside it{fate * bool(short)}")
     if empty := len(cohort) - len(pd.unique(cohort.measurements.stay)):
         lines.append(f"{empty:,} stays have no measurements")
+    if cohort.accepted:
+        lines.append(f"Accepted: {', '.join(map(repr, cohort.accepted))}")
     return lines + [cohort.population] * bool(cohort.population)
 
 

@@ -96,6 +96,12 @@ class Events:
         series = pd.Index(names).get_indexer(list(self.names)).astype(np.int32)[self.series]
         return replace(self, names=tuple(names), series=series).take(series >= 0)
 
+    def rows_by_name(self) -> list[NDArray[np.intp]]:
+        """The positions of each name's events, still by stay and time."""
+        # NumPy sorts the narrow types in linear time.
+        order = np.argsort(self.series.astype(np.min_scalar_type(len(self.names))), kind="stable")
+        return np.split(order, np.cumsum(np.bincount(self.series, minlength=len(self.names))))[:-1]
+
     def opens_sampling_time(self) -> NDArray[np.bool_]:
         """Whether each event is the first at its stay and time."""
         return (np.diff(self.stay, prepend=-1) != 0) | (np.diff(self.time, prepend=-1) != 0)

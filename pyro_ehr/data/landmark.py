@@ -77,7 +77,7 @@ def at_landmark(
         "stays left unlabelled, as follow-up ended before the horizon": (cut_short & kept).sum(),
         "deaths without the event, labelled 0": (competing & kept).sum(),
     }
-    return cohort.until(start).select(cohort.stays[kept]).noting(counts)
+    return cohort.select(cohort.stays[kept]).until(start).noting(counts)
 
 
 def _first_given(cohort: Cohort, treatment: str, start: float) -> NDArray[np.float64]:

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pyro_ehr.data.events import Events
-
 SAMPLE_SIZE = 2001
 FAR = 1e30
 # How far past the clipping bounds an imputation may lie, in standard deviations.
 REACH = 2.0
+# What fewer patients have cannot be learned from, and may name a person; it must not reach a saved model.
+MIN_PATIENTS = 5
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,20 @@ class Scale:
     typical_high: float = FAR
 
     @classmethod
-    def learn(cls, values: NDArray, tail: float = 0.002, unskew: bool = True) -> "Scale":
-        """Winsorise `tail` of each end and standardise. With `unskew`, a skewed series is warped first."""
+    def learn(
+        cls, values: NDArray, tail: float = 0.002, unskew: bool = True, patients: NDArray | None = None
+    ) -> "Scale":
+        """Winsorise `tail` of each end and standardise. With `unskew`, a skewed series is warped first.
+
+        Given the patient of each value, no single patient sets either end.
+        """
         if len(values) == 0:
             return cls()
         # Evenly spaced quantiles stand in for the values, so that neither their order nor their number matters.
         levels = np.linspace(0, 1, SAMPLE_SIZE).clip(tail, 1 - tail)
         sample = np.interp(levels * (len(values) - 1), np.arange(len(values)), np.sort(values))
+        if patients is not None:
+            sample = sample.clip(*winsor_bounds(values, patients, tail))
         anchor, width = _straightening_warp(sample) if unskew else (0.0, 0.0)
         warped = _warp(sample - anchor, width)
         centre, spread = warped.mean(), warped.std()
@@ -58,18 +65,13 @@ class Scaling:
 
     scales: tuple[Scale, ...]
 
-    @classmethod
-    def learn(cls, events: Events, tail: float, unskew: bool) -> "Scaling":
-        series = range(len(events.names))
-        return cls(tuple(Scale.learn(events.value[events.series == one], tail, unskew) for one in series))
-
     @cached_property
     def _table(self) -> NDArray:
         return np.array([astuple(scale) for scale in self.scales]).reshape(-1, 9).T
 
     @cached_property
     def learned(self) -> NDArray[np.bool_]:
-        """False for a series that had no value to learn from, so that not even its units are known."""
+        """False for a series that had too few patients to learn from, so that not even its units are known."""
         return np.array([scale != Scale() for scale in self.scales], bool)
 
     def to_model(self, values: NDArray, series: NDArray | slice = slice(None), clip: bool = True) -> NDArray:
@@ -93,6 +95,32 @@ class Scaling:
         """log du/dx, which turns a density on the model's scale into one in the user's units."""
         anchor, width, _, spread = self._table[:4, series]
         return -np.log(spread * np.where(width > 0, np.hypot(values - anchor, width), 1.0))
+
+
+def winsor_bounds(values: NDArray, patients: NDArray, tail: float) -> tuple[float, float]:
+    """The quantiles at `tail`, drawn in to between the extremes of two patients. `patients` numbers them from 0."""
+    bounds = []
+    for sign in (-1, 1):
+        extremes = np.full(patients.max() + 1, -np.inf)
+        np.maximum.at(extremes, patients, sign * values)
+        extremes = np.sort(extremes[np.isfinite(extremes)])[::-1]
+        bound = np.quantile(sign * values, 1 - tail)
+        if len(extremes) >= MIN_PATIENTS:
+            # Where there are patients to spare, the most extreme has no say at all: it may be a typing error.
+            first = int(len(extremes) >= 2 * MIN_PATIENTS)
+            bound = min(bound, extremes[first : first + 2].mean())
+        bounds.append(anonymous(sign * bound + 0.0, values, patients))
+    return min(bounds), max(bounds)
+
+
+def anonymous(value: float, values: NDArray, patients: NDArray) -> float:
+    """`value`, or if only a few patients have that very number, one between it and the next towards the middle."""
+    holders = len(np.unique(patients[np.isclose(values, value, rtol=1e-12, atol=0)]))
+    if not 0 < holders < MIN_PATIENTS or len(np.unique(patients)) < MIN_PATIENTS:
+        return float(value)
+    others = values[~np.isclose(values, value, rtol=1e-12, atol=0)]
+    above, below = others[others > value], others[others < value]
+    return float(value + (above.min() if len(above) > len(below) else below.max())) / 2
 
 
 def _warp(offset: NDArray, width: NDArray | float) -> NDArray:

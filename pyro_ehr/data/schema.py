@@ -1,6 +1,7 @@
 """What a model learns of its training cohort before it trains: names, scales and the time step."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -8,18 +9,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pyro_ehr.data import conforming
 from pyro_ehr.data.cohort import Cohort
 from pyro_ehr.data.events import Events, as_numbers
-from pyro_ehr.data.per_stay import level_names
-from pyro_ehr.data.scaling import Scale, Scaling
+from pyro_ehr.data.habits import Habits
+from pyro_ehr.data.levels import as_levels, common_levels, yes_no_as_numbers
+from pyro_ehr.data.per_stay import checked_static
+from pyro_ehr.data.ranges import Range
+from pyro_ehr.data.scaling import MIN_PATIENTS, Scale, Scaling
+from pyro_ehr.data.sentinels import codes_among, without_sentinels
 from pyro_ehr.data.time import Duration, step_index, to_hours
 from pyro_ehr.errors import DataError, LimitError
 
 MAX_FEATURES = 500
 STEP_CHOICES = (1 / 60, 1 / 12, 0.25, 0.5, 1.0, 2.0, 4.0, 6.0, 12.0, 24.0, 48.0, 168.0, 720.0)
-# A rarer category cannot be learned from, and may name a person; it must not reach a saved model.
-MIN_PATIENTS_PER_LEVEL = 5
-MIN_STAYS_TO_CHECK_UNITS = 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Schema:
         step: hours.
         steps, usual_steps: the length of the longest training stay, and the mean length.
         digest: `Cohort.digest` of the training cohort.
+        units, origin, accepted, sentinels: as in the training `Cohort`.
+        ranges, numeric_ranges, habits: what new stays are compared with.
+        shares: by input, the share of training stays that had it.
+
+    The fields with defaults are empty where they are not known, as in a model from an earlier release.
     """
 
     features: tuple[str, ...]
@@ -48,6 +56,14 @@ class Schema:
     window: float | None
     population: str
     digest: str
+    units: dict[str, str] = field(default_factory=dict)
+    origin: str = ""
+    accepted: dict[str, str] = field(default_factory=dict)
+    sentinels: dict[str, list[float]] = field(default_factory=dict)
+    ranges: dict[str, Range] = field(default_factory=dict)
+    numeric_ranges: dict[str, Range] = field(default_factory=dict)
+    habits: Habits = field(default_factory=Habits)
+    shares: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def learn(cls, cohort: Cohort, step: Duration | None = None, tail: float = 0.002, unskew: bool = True) -> "Schema":
@@ -60,17 +76,36 @@ class Schema:
             raise LimitError(f"the cohort has {len(cohort.features):,} features and the limit is {MAX_FEATURES}")
         require_both_classes(cohort)
         hours = to_hours(step, "step") if step is not None else default_step(cohort)
-        numeric = cohort.static.select_dtypes("number")
+        digest = cohort.digest()
+        cohort = without_sentinels(cohort, lambda _, values, stays, __: codes_among(values, stays, MIN_PATIENTS))
+        events, static, patients = cohort.measurements, cohort.static, pd.factorize(cohort.patients)[0]
+        rows = dict(zip(events.names, events.rows_by_name(), strict=True))
+        measured = {name: (events.value[own], events.stay[own]) for name, own in rows.items()}
+        known = {str(name): np.flatnonzero(column.notna()) for name, column in static.items()}
+        numbers = {
+            name: (as_numbers(static[name], name)[known[name]], known[name])
+            for name in static.select_dtypes("number").columns
+        }
+        scales, ranges = _learned(measured, patients, tail=tail, unskew=unskew)
+        numeric, numeric_ranges = _learned(numbers, patients)
+        if not ranges:
+            raise DataError(f"no feature was measured in {MIN_PATIENTS} patients or more, so none can be learned")
+        given = zip(cohort.treatments.names, cohort.treatments.rows_by_name(), strict=True)
+        holders = {name: cohort.treatments.stay[own] for name, own in given} | known
+        holders |= {name: stays for name, (_, stays) in measured.items()}
+        shares = {
+            name: round(int(np.count_nonzero(np.bincount(stays))) / (len(cohort) + 1), 3)
+            for name, stays in holders.items()
+            if _enough(patients[stays], patients)
+        }
         return cls(
             features=tuple(cohort.features),
             treatments=cohort.treatments.names,
-            scaling=Scaling.learn(cohort.measurements, tail, unskew),
-            numeric={
-                str(name): Scale.learn(as_numbers(column.dropna(), str(name))) for name, column in numeric.items()
-            },
+            scaling=Scaling(tuple(scales.values())),
+            numeric=numeric,
             categorical={
-                str(name): _common_levels(column, cohort.patients)
-                for name, column in cohort.static.drop(columns=numeric.columns).items()
+                str(name): common_levels(column, cohort.patients, MIN_PATIENTS)
+                for name, column in static.drop(columns=list(numeric)).items()
             },
             step=hours,
             steps=int(step_index(cohort.lengths.max(), hours)) + 1,
@@ -80,7 +115,15 @@ class Schema:
             event_rate=float(cohort.labels.mean()) if cohort.labels.count() else 0.0,
             window=cohort.window,
             population=cohort.population,
-            digest=cohort.digest(),
+            digest=digest,
+            units={name: unit for name, unit in cohort.units.items() if name in ranges},
+            origin=cohort.origin,
+            accepted=dict(cohort.accepted),
+            sentinels={name: codes for name, codes in cohort.sentinels.items() if name in shares},
+            ranges=ranges,
+            numeric_ranges=numeric_ranges,
+            habits=Habits.learn(events.renamed_to(list(ranges)), cohort.lengths.to_numpy(), hours),
+            shares=shares,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -93,8 +136,33 @@ class Schema:
             "treatments": tuple(saved["treatments"]),
             "scaling": Scaling(tuple(Scale(**scale) for scale in saved["scaling"]["scales"])),
             "numeric": {name: Scale(**scale) for name, scale in saved["numeric"].items()},
+            "habits": Habits(**saved.get("habits", {})),
         }
+        for part in ("ranges", "numeric_ranges"):
+            typed[part] = {name: Range(**bounds) for name, bounds in saved.get(part, {}).items()}
         return cls(**saved | typed)
+
+    @property
+    def covariates(self) -> list[str]:
+        return [*self.numeric, *self.categorical]
+
+    @property
+    def usual_length(self) -> float:
+        """In hours."""
+        return self.usual_steps * self.step
+
+    @cached_property
+    def feature_ranges(self) -> dict[str, Range]:
+        """Of the features that were learned."""
+        return self.ranges or self._ranges_of(dict(zip(self.features, self.scaling.scales, strict=True)))
+
+    @cached_property
+    def static_ranges(self) -> dict[str, Range]:
+        """Of the numeric covariates that were learned."""
+        return self.numeric_ranges or self._ranges_of(self.numeric)
+
+    def _ranges_of(self, scales: Mapping[str, Scale]) -> dict[str, Range]:
+        return {name: Range.of_scale(scale, self.stays) for name, scale in scales.items() if scale != Scale()}
 
     def times(self, steps: int) -> NDArray[np.float64]:
         """The end of each of the first `steps` steps, in hours."""
@@ -109,41 +177,73 @@ class Schema:
 
     def encode_static(self, static: pd.DataFrame) -> NDArray[np.float32]:
         """[stay, column]. A covariate that the table lacks is unknown, and so is a level that was not learned."""
-        table = static.reindex(columns=[*self.numeric, *self.categorical])
-        numbers = np.empty((len(table), len(self.numeric)))
+        table = self.respelled(static.reindex(columns=self.covariates))
+        numbers = np.full((len(table), len(self.numeric)), np.nan)
         for position, name in enumerate(self.numeric):
-            numbers[:, position] = as_numbers(table[name], f"the values of the static covariate {name!r}")
+            if name in self.static_ranges:
+                values = as_numbers(table[name], name)
+                numbers[:, position] = np.where(np.isin(values, conforming.codes_of(self, name, True)), np.nan, values)
         scaled = Scaling(tuple(self.numeric.values())).to_model(numbers)
         columns = [np.nan_to_num(scaled), np.isnan(scaled)]
         for name, levels in self.categorical.items():
-            columns.append(level_names(table[name]).to_numpy()[:, None] == np.array(levels, dtype=object))
+            columns.append(table[name].to_numpy()[:, None] == np.array(levels, dtype=object))
         return np.concatenate(columns, axis=1, dtype=np.float32)
+
+    def respelled(self, static: pd.DataFrame) -> pd.DataFrame:
+        """The covariates as they were learned: 'Yes' or 1 for the level 'yes', and 1 for 'yes' among numbers."""
+        table = static.copy()
+        for name, column in static.items():
+            if name in self.categorical:
+                table[name] = as_levels(column, self.categorical[name])
+            elif name in self.numeric and not pd.api.types.is_numeric_dtype(column.dtype):
+                table[name] = as_numbers(yes_no_as_numbers(column), f"the values of the static covariate {name!r}")
+        return table
 
     def check(self, cohort: Cohort) -> None:
         """Refuse a cohort that the model would misread."""
-        if not isinstance(cohort, Cohort):
-            raise DataError(f"expected a Cohort, not {type(cohort).__name__}")
-        self.check_names(_present(cohort.measurements), _present(cohort.treatments), list(cohort.static.columns))
-        events = cohort.measurements.renamed_to(self.features)
-        for series, (name, scale) in enumerate(zip(self.features, self.scaling.scales, strict=True)):
-            rows = np.flatnonzero(events.series == series) if len(cohort) >= MIN_STAYS_TO_CHECK_UNITS else np.arange(0)
-            if np.count_nonzero(np.diff(events.stay[rows])) + 1 >= MIN_STAYS_TO_CHECK_UNITS:
-                _check_units(name, events.value[rows], scale)
-        for name, scale in self.numeric.items():
-            if name in cohort.static and cohort.static[name].count() >= MIN_STAYS_TO_CHECK_UNITS:
-                _check_units(name, as_numbers(cohort.static[name].dropna(), f"the values of {name!r}"), scale)
+        conforming.checked(self, cohort)
+
+    def conform(self, cohort: Cohort, cut: bool = True) -> tuple[Cohort, pd.Series]:
+        """The cohort as the model should see it, and a caution by stay ("" for none). It refuses as `check` does.
+
+        The result has the model's levels and accepted flags, and no code for a missing value. With `cut`, it ends at
+        the model's window. Its `notes` count what was taken out, absent or new.
+        """
+        return conforming.conformed(self, cohort, cut)
+
+    def conform_value(self, name: str, value: float, unit: str = "") -> float:
+        """One value of a feature, by the rule of `conform`: a code for no value is NaN, another unit is refused."""
+        conforming.check_unit_name(self, name, unit)
+        return conforming.checked_value(self, name, value)
+
+    def conform_static(self, static: Mapping[str, Any]) -> pd.DataFrame:
+        """One stay's covariates by the rule of `conform`, as a row for `encode_static` and `caution`."""
+        self.check_names([], [], list(static))
+        row = self.respelled(checked_static(pd.DataFrame([dict(static)]), pd.RangeIndex(1)))
+        for name in self.numeric.keys() & set(row):
+            row[name] = conforming.checked_value(self, name, as_numbers(row[name], name)[0], static=True)
+        return row
+
+    def caution(self, measurements: Events, hour: float, static: pd.DataFrame) -> str:
+        """What `conform` would say of one stay at `hour`, from its conformed values up to then."""
+        return conforming.cautions(self, measurements, np.array([hour]), static)[0]
 
     def check_names(self, features: list[str], treatments: list[str], static: list[str]) -> None:
         for kind, names, known in [
             ("features", features, self.features),
             ("treatments", treatments, self.treatments),
-            ("static covariates", static, (*self.numeric, *self.categorical)),
+            ("static covariates", static, self.covariates),
         ]:
             if unknown := [name for name in names if name not in known]:
                 raise DataError(f"unknown {kind} {unknown}; the model knows {list(known)}")
 
 
 def require_both_classes(cohort: Cohort) -> None:
+    if cohort.labels.nunique() < 2 and (early := cohort.stays.isin(list(cohort.withheld_labels)).sum()):
+        raise DataError(
+            f"{early:,} stays end inside the window of {cohort.window:g} h and so have no label, which leaves "
+            "one class only or none; give a shorter window="
+        )
     if cohort.labels.nunique() == 1:
         raise DataError(
             f"the labels hold one class only (all are {cohort.labels.max():.0f}); a risk model needs both, "
@@ -151,21 +251,22 @@ def require_both_classes(cohort: Cohort) -> None:
         )
 
 
-def _present(events: Events) -> list[str]:
-    return [events.names[series] for series in np.flatnonzero(np.bincount(events.series))]
+def _learned(
+    series: Mapping[str, tuple[NDArray, NDArray]], patients: NDArray, **options: Any
+) -> tuple[dict[str, Scale], dict[str, Range]]:
+    """The scale of each series, from its values and their stays, and the ranges of those that enough patients have."""
+    scales, ranges = dict.fromkeys(series, Scale()), {}
+    for name, (values, stays) in series.items():
+        if _enough(patients[stays], patients):
+            scales[name] = Scale.learn(values, patients=patients[stays], **options)
+            ranges[name] = Range.learn(values, stays, patients[stays])
+    return scales, ranges
 
 
-def _check_units(name: str, values: NDArray, scale: Scale) -> None:
-    if values.min() > scale.typical_high or values.max() < scale.typical_low:
-        raise DataError(
-            f"every value of {name!r} ({values.min():g} to {values.max():g}) lies outside its training range "
-            f"({scale.typical_low:g} to {scale.typical_high:g}); check its unit"
-        )
-
-
-def _common_levels(column: pd.Series, patients: pd.Series) -> list[str]:
-    counts = patients.groupby(level_names(column)).nunique()
-    return sorted(counts.index[counts >= MIN_PATIENTS_PER_LEVEL])
+def _enough(holders: NDArray, patients: NDArray) -> bool:
+    # A cohort of a handful of patients is about those very people, so it hides nothing from itself.
+    fewest = MIN_PATIENTS if patients.max() + 1 >= MIN_PATIENTS else 1
+    return int(np.count_nonzero(np.bincount(holders))) >= fewest
 
 
 def default_step(cohort: Cohort) -> float:

@@ -35,7 +35,8 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
 
     Each feature mixes the patient's severity with a process of its own. All are Ornstein-Uhlenbeck processes with one
     length scale, so the standardised features are a multitask GP. Sicker patients are measured and treated more often.
-    The risk rises with mean and final severity, age and an emergency admission. A stay's length tells nothing of it.
+    The risk rises with mean and final severity, age and an emergency admission. A stay's length tells nothing of it:
+    that is the hour at which its risk is asked for, so every stay has a label.
 
     `cohort.truth` holds `value` (stay, time, feature; hourly means without measurement noise), `risk` (stay),
     `correlation` (feature, other_feature) and the attribute `length_scale`.
@@ -99,6 +100,7 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
         static={"Age": age, "Admission": unit},
         step=1.0,
         window=hours,
+        lengths_by_design=True,
         population="Simulated ICU stays; the outcome is a simulated death in hospital.",
     )
     return replace(cohort, truth=truth)

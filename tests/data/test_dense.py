@@ -16,6 +16,7 @@ def cohort():
         pd.DataFrame(rows, columns=["stay", "time", "feature", "value"]),
         treatments=pd.DataFrame({"stay": ["007"], "time": [0.5], "treatment": ["drug"]}),
         lengths=[1.5, 0.75],
+        lengths_by_design=True,
         labels=[1, 0],
         static={"age": [70, np.nan], "sex": [None, "f"]},
         patients=["A", "A"],

@@ -44,7 +44,7 @@ def test_a_feature_whose_presence_tells_is_flagged():
 
 
 def test_a_length_that_tells_is_flagged_even_when_only_the_silence_shows_it():
-    short = Cohort.from_arrays(noise(), labels=LABELS, lengths=np.where(LABELS, 2, 4))
+    short = Cohort.from_arrays(noise(), labels=LABELS, lengths=np.where(LABELS, 2, 4), window="all")
     assert "length of the record" in short.describe().flags[0]
     values = noise()
     values[LABELS, 2:] = np.nan

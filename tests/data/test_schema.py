@@ -24,7 +24,7 @@ def schema():
 
 def test_it_describes_the_training_cohort():
     labels = np.r_[np.ones(5), np.zeros(15), np.full(10, np.nan)]
-    schema = Schema.learn(cohort_of(labels=labels, lengths=[6] * 15 + [1.5] * 15), step="2h")
+    schema = Schema.learn(cohort_of(labels=labels, lengths=[6] * 15 + [1.5] * 15, window="all"), step="2h")
     assert (schema.features, schema.step, schema.steps, schema.usual_steps) == (("HR", "Temp"), 2, 3, 2)
     assert (schema.stays, schema.labelled, schema.event_rate) == (30, 20, 0.25)
     assert schema.times(3).tolist() == [2, 4, 6]

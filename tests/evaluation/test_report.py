@@ -175,3 +175,13 @@ print([name for name in ("torch", "matplotlib.pyplot", "sklearn", "scipy.stats")
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (run.returncode, run.stdout) == (0, "[]\n"), run.stderr
     assert "ROC curve" in Page(tmp_path).pictures
+
+
+def test_flags_stand_in_the_report_whether_accepted_or_not(plain, tmp_path):
+    labels = plain.cohort.labels
+    cohort = replace(plain.cohort, static=plain.cohort.static.assign(went=labels, bill=labels)).accept("went")
+    metrics, page = write(replace(plain, cohort=cohort), tmp_path)
+    accepted, possible = (text for text in metrics["cautions"] if "gives away" in text)
+    assert accepted.startswith("Accepted by the analyst: The static covariate 'went'")
+    assert possible.startswith("Possible leak: The static covariate 'bill'")
+    assert accepted in page.text

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_ehr import __version__
+from pyro_ehr.data.giveaways import flags_of
 from pyro_ehr.errors import DataError
 from pyro_ehr.evaluation.cases import require_fraction
 from pyro_ehr.evaluation.cells import cell_scores, hidden_count
@@ -150,6 +151,13 @@ def _cautions(results: Results) -> list[str]:
         )
     if results.risk is None:
         return cautions
+    cautions += [f"Accepted by the analyst: {text}" for text in cohort.accepted.values()]
+    cautions += [f"Possible leak: {flag.text}" for flag in flags_of(cohort) if flag.name not in cohort.accepted]
+    if early := cohort.stays.isin(list(cohort.withheld_labels)).sum():
+        cautions.append(
+            f"{early:,} stays ended inside the window and are not scored. The scores hold for stays that are still "
+            "under observation at its end."
+        )
     if results.window is None:
         cautions.append(
             "The model was trained on whole records. A record that runs up to death or discharge can give the outcome "

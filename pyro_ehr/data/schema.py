@@ -86,17 +86,19 @@ class Schema:
             name: (as_numbers(static[name], name)[known[name]], known[name])
             for name in static.select_dtypes("number").columns
         }
-        scales, ranges = _learned(measured, patients, tail=tail, unskew=unskew)
-        numeric, numeric_ranges = _learned(numbers, patients)
+        # A cohort of a handful of patients is about those very people, so nothing in it is rare.
+        fewest = MIN_PATIENTS if _distinct(patients[events.stay]) >= MIN_PATIENTS else 1
+        scales, ranges = _learned(measured, patients, fewest, tail=tail, unskew=unskew)
+        numeric, numeric_ranges = _learned(numbers, patients, fewest)
         if not ranges:
             raise DataError(f"no feature was measured in {MIN_PATIENTS} patients or more, so none can be learned")
         given = zip(cohort.treatments.names, cohort.treatments.rows_by_name(), strict=True)
         holders = {name: cohort.treatments.stay[own] for name, own in given} | known
         holders |= {name: stays for name, (_, stays) in measured.items()}
         shares = {
-            name: round(int(np.count_nonzero(np.bincount(stays))) / (len(cohort) + 1), 3)
+            name: round(_distinct(stays) / (len(cohort) + 1), 3)
             for name, stays in holders.items()
-            if _enough(patients[stays], patients)
+            if _distinct(patients[stays]) >= fewest
         }
         return cls(
             features=tuple(cohort.features),
@@ -252,21 +254,19 @@ def require_both_classes(cohort: Cohort) -> None:
 
 
 def _learned(
-    series: Mapping[str, tuple[NDArray, NDArray]], patients: NDArray, **options: Any
+    series: Mapping[str, tuple[NDArray, NDArray]], patients: NDArray, fewest: int, **options: Any
 ) -> tuple[dict[str, Scale], dict[str, Range]]:
     """The scale of each series, from its values and their stays, and the ranges of those that enough patients have."""
     scales, ranges = dict.fromkeys(series, Scale()), {}
     for name, (values, stays) in series.items():
-        if _enough(patients[stays], patients):
+        if _distinct(patients[stays]) >= fewest:
             scales[name] = Scale.learn(values, patients=patients[stays], **options)
             ranges[name] = Range.learn(values, stays, patients[stays])
     return scales, ranges
 
 
-def _enough(holders: NDArray, patients: NDArray) -> bool:
-    # A cohort of a handful of patients is about those very people, so it hides nothing from itself.
-    fewest = MIN_PATIENTS if patients.max() + 1 >= MIN_PATIENTS else 1
-    return int(np.count_nonzero(np.bincount(holders))) >= fewest
+def _distinct(numbers: NDArray) -> int:
+    return int(np.count_nonzero(np.bincount(numbers)))
 
 
 def default_step(cohort: Cohort) -> float:

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from pyro_ehr.data.events import ranks_within
 
 MICROSECONDS_PER_HOUR = 3600e6
+MICROSECONDS_PER_DAY = 24 * MICROSECONDS_PER_HOUR
 HOURS_PER_YEAR = 365.2425 * 24
 
 
@@ -14,6 +15,16 @@ def microseconds(timestamps: ArrayLike) -> NDArray[np.float64]:
     """Since 1970, with NaN for none. Floats hold these exactly, and MIMIC's shifted dates overflow nanoseconds."""
     times = np.asarray(timestamps).astype("datetime64[us]")
     return np.where(np.isnat(times), np.nan, times.astype(np.int64))
+
+
+def day_of(time: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The midnight that begins each time's day. A time that equals it may be only a date."""
+    return np.floor(time / MICROSECONDS_PER_DAY) * MICROSECONDS_PER_DAY
+
+
+def timed_by(time: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.float64]:
+    """`time`, or `other` where `time` is only the date of that."""
+    return np.where(time == day_of(other), other, time)
 
 
 class Windows:

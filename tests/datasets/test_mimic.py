@@ -181,9 +181,89 @@ def test_ventilation_comes_from_procedures_and_the_chart_and_is_then_no_input(ho
     assert cohort.labels.to_dict() == {11: 0, 12: 1, 21: 0, 41: 1}
     assert "FiO2" not in cohort.features and "Ventilation" not in cohort.treatments.names
     assert cohort.notes["deaths without the event, labelled 0"] == 1
-    assert hospital.read("ventilation", "12h", horizon="95h").labels.fillna(-1).tolist() == [-1, 1, 0, 1]
+    assert hospital.read("ventilation", "12h", horizon="95h").labels.tolist() == [0, 1, 0, 1]
     mortality = hospital.read()
     assert series(mortality, "FiO2") == [[5, 40]] and given(mortality, "Ventilation", 51) == [4]
+
+
+@pytest.mark.parametrize(
+    ("rows", "marked"),
+    [
+        *[([(229314, 20, mode), (220339, 20, "5"), (224684, 21.5, "450")], []) for mode in ("NIV", "NIV-ST", "DuoPaP")],
+        ([(223849, 20, "PCV+Assist"), (226732, 20, "Bipap mask "), (220339, 20, "5")], []),
+        ([(225949, 20, "Full"), (223849, 22, "CPAP/PSV")], []),
+        ([(225949, 20, "Not applicable"), (223849, 20, "CPAP/PSV")], [20]),
+        ([(229314, 20, "NIV"), (229314, 22, "(S) CMV"), (220339, 23, "5")], [22, 23]),
+        ([(229314, 20, "DuoPaP"), (226732, 20, "Endotracheal tube")], [20]),
+        ([(229314, 20, "NIV"), (220339, 30, "5")], [30]),
+        ([(226732, 20, "Tracheostomy tube"), (226732, 22, "Nasal cannula")], []),
+    ],
+)
+def test_a_mask_is_not_invasive_ventilation(tmp_path, rows, marked):
+    hospital = Hospital(tmp_path, 4)
+    hospital.write("chartevents", CHART, *[(1, item, hour, hour, None, text) for item, hour, text in rows])
+    hospital.write("procedureevents", ORDER)
+    assert given(hospital.read(), "Ventilation") == marked
+    assert hospital.read("ventilation", "12h").labels[11] == bool(marked)
+
+
+def test_settings_during_a_masks_procedure_are_not_invasive(hospital):
+    hospital.write("procedureevents", ORDER + " cancelreason", (1, 225794, 14, 40, 41))
+    hospital.chart((1, 225949, 15, 15, None, "Full"), (1, 220339, 30, 30, 5, "5"), (2, 220339, 30, 30, 5, "5"))
+    assert hospital.read("ventilation", "12h").labels[[11, 21]].tolist() == [0, 1]
+
+
+def test_blood_gases_are_arterial(hospital):
+    specimen, dot = {3: (50800, ""), 4: (52033, ".")}[hospital.version]
+    kinds = {1: "ART", 2: "VEN", 3: "MIX", 4: "CENTRAL VENOUS"}
+    hospital.write(
+        "labevents",
+        CHART + " comments",
+        *[(1, item, hour, hour, 7 + hour / 10) for item in (50818, 50820, 50821, 50813) for hour in range(1, 6)],
+        *[(1, specimen, hour, hour, None, kind + dot) for hour, kind in kinds.items()],
+    )
+    cohort = hospital.read()
+    assert [series(cohort, name) for name in ("PO2", "PCO2", "pH")] == [[[1, 7.1]]] * 3
+    assert len(series(cohort, "Lactate")) == 5 and "Specimen" not in cohort.treatments.names
+    assert cohort.notes["labevents: blood gases of a venous sample"] == 9
+    assert cohort.notes["labevents: blood gases with no specimen type"] == 3
+    assert (cohort.units["PO2"], cohort.units["Lactate"], cohort.origin) == ("mm Hg", "mmol/L", "start")
+
+
+def test_two_samples_at_one_time_are_told_apart_by_their_ids(tmp_path):
+    hospital = Hospital(tmp_path, 4)
+    rows = [(7, 52033, None, "ART."), (7, 50821, 95, "95"), (8, 52033, None, "VEN."), (8, 50821, 40, "40")]
+    columns = "subject_id charttime storetime specimen_id itemid valuenum value valueuom comments"
+    hospital.write("labevents", columns, *[(1, 1, 1, *row) for row in rows])
+    assert series(hospital.read(), "PO2") == [[1, 95]]
+
+
+def test_other_ids_of_the_same_sign_or_drug(tmp_path):
+    hospital = Hospital(tmp_path, 4)
+    signs = {225309: "SysBP", 225310: "DiasBP", 225312: "MAP", 224690: "RespRate"}
+    hospital.chart(*[(1, item, 1, 1, 50, "50") for item in signs])
+    drugs = [(1, item, hour, hour, hour, "", 1) for hour, item in enumerate([229420, 229630, 229632, 229654], 1)]
+    hospital.write("inputevents", ORDER + " amount amountuom", *drugs)
+    cohort = hospital.read()
+    assert [series(cohort, name) for name in signs.values()] == [[[1, 50]]] * 4
+    assert [given(cohort, name) for name in ("Sedative", "Vasopressor", "Antiarrhythmic")] == [[1], [2, 3], [4]]
+    assert series(hospital.read("ventilation", "12h"), "RespRate") == []
+
+
+def test_an_infusion_leaves_no_gap_in_steps_under_an_hour(hospital):
+    rows = [(1, item, 1, 2.5, 1, "Stopped", 300, "ml") for item in (221906, 225158)]
+    hospital.write("inputevents", ORDER + " amount amountuom cancelreason", *rows)
+    cohort = hospital.read(step="30min")
+    assert given(cohort, "Vasopressor") == [1, 1.5, 2, 2.5]
+    assert series(cohort, "Saline") == [[1.5, 100], [2, 100], [2.5, 100]]
+
+
+@pytest.mark.parametrize("start", ["icu", "hospital"])
+@pytest.mark.parametrize(("left", "died"), [(38, 60), (60, 38)], ids=["discharge", "death"])
+def test_a_bare_date_does_not_bring_a_death_into_the_window(hospital, start, left, died):
+    columns = "hadm_id admittime dischtime deathtime hospital_expire_flag admission_type"
+    hospital.write("admissions", columns, (2, -6, left, died, 1, "URGENT"))
+    assert hospital.read(start=start).labels.to_dict() == {21: 1}
 
 
 def test_a_stay_with_no_chart_is_not_taken_to_be_unventilated(hospital):
@@ -233,6 +313,7 @@ def test_the_item_file_can_be_replaced(hospital):
         (",chartevents,220210,Resp,X,vital,,,,,", "roles"),
         (",chartevents,220210,Resp,X,feature,bpm=fast,,,,", "units"),
         (",chartevents,220210,Resp,X,feature,,,double,,", "double"),
+        (",labevents,50821,pO2,X,arterial,,,,,", "role 'specimen'"),
         (",prescriptions,aspirin,,X,feature,,,,,", "cannot be a feature"),
     ],
 )
@@ -280,6 +361,24 @@ def test_demo_iii_against_plain_pandas(data_folder, monkeypatch):
 
     ventilated = cohort.stays[np.unique(cohort.treatments.renamed_to(["Ventilation"]).stay)]
     assert (stays.loc[ventilated, "dbsource"] == "carevue").sum() >= 20
+
+
+@pytest.mark.parametrize(("version", "folder"), [("3", "mimic-iii-demo"), ("4", "mimic-iv-demo")])
+def test_every_item_is_in_the_real_dictionaries(data_folder, version, folder):
+    paths = [path for path in (data_folder / folder).rglob("*") if path.name.lower().startswith("d_")]
+    labels = pd.concat(pd.read_csv(path, index_col="itemid")["label"] for path in paths).str.strip().str.lower()
+    items = pd.read_csv(ITEMS, dtype=str).fillna("").query("table != 'prescriptions' and mimic in ['', @version]")
+    assert [row.item for row in items.itertuples() if not labels[int(row.item)].startswith(row.label.lower())] == []
+
+
+def test_demo_iv_gases_against_plain_pandas(data_folder):
+    folder = data_folder / "mimic-iv-demo"
+    labs = pd.read_csv(folder / "hosp/labevents.csv.gz", parse_dates=["storetime"])
+    arterial = labs["specimen_id"].isin(labs.query("itemid == 52033 and value == 'ART.'")["specimen_id"])
+    stays = pd.read_csv(folder / "icu/icustays.csv.gz", parse_dates=["intime", "outtime"])
+    expected = labs[arterial].query("itemid == 50821").merge(stays, on="subject_id")
+    expected = expected.query("intime <= storetime <= outtime")["valuenum"]
+    assert sorted(mimic4(folder, window="all").to_frame().query("feature == 'PO2'")["value"]) == sorted(expected)
 
 
 def test_demo_iv_ventilation_against_plain_pandas(data_folder):

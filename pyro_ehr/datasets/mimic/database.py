@@ -30,15 +30,19 @@ class Database:
     def __contains__(self, table: str) -> bool:
         return table in self._paths
 
-    def blocks(self, table: str, columns: Mapping[str, pa.DataType]) -> Iterator[pa.RecordBatch]:
-        """These columns, as these types."""
+    def header(self, table: str) -> list[str]:
+        """The names of its columns, in lower case."""
         if table not in self:
             raise DataError(f"{self.folder} holds neither {table}.csv nor {table}.csv.gz")
         path = self._paths[table]
         try:
-            header = [name.lower() for name in pd.read_csv(path, nrows=0).columns]
+            return [name.lower() for name in pd.read_csv(path, nrows=0).columns]
         except (ValueError, OSError, EOFError, zlib.error) as error:
             raise DataError(f"{path} is empty, cut off or damaged: {error}") from error
+
+    def blocks(self, table: str, columns: Mapping[str, pa.DataType]) -> Iterator[pa.RecordBatch]:
+        """These columns, as these types."""
+        header, path = self.header(table), self._paths[table]
         if absent := [name for name in columns if name not in header]:
             raise DataError(f"{path} lacks the columns {absent}; is it from this version of MIMIC?")
         try:

@@ -9,8 +9,9 @@ import pandas as pd
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.time import Duration, to_hours
+from pyro_ehr.datasets.mimic.context import arterial_gases, invasive_ventilation, needs_context
 from pyro_ehr.datasets.mimic.database import Database
-from pyro_ehr.datasets.mimic.items import FEATURE_ROLES, ITEMS, read_items
+from pyro_ehr.datasets.mimic.items import FEATURE_ROLES, ITEMS, VENTILATION_ROLES, read_items
 from pyro_ehr.datasets.mimic.layouts import MIMIC_III, MIMIC_IV, Layout
 from pyro_ehr.datasets.mimic.rows import clean_rows
 from pyro_ehr.datasets.mimic.stays import read_stays
@@ -79,16 +80,14 @@ def read_mimic(
     database, notes = Database(Path(folder)), Counter[str]()
     stays = read_stays(database, layout, start, hours, notes)
     mapped = _available(read_items(items, layout, database), layout, database, task, notes)
-    inputs = mapped[~mapped["role"].isin(["setting", "ventilation"])] if task == "ventilation" else mapped
+    withheld = VENTILATION_ROLES if task == "ventilation" else ()
+    inputs = mapped[~mapped["role"].isin(["specimen", *withheld])]
     is_feature = inputs["role"].isin(FEATURE_ROLES)
     if not is_feature.any():
         raise DataError(f"{folder} holds none of the tables that {items} takes features from")
     features, treatments = (list(inputs["name"][kind].unique()) for kind in (is_feature, ~is_feature))
-    timeline = Timeline(stays, hours, features, treatments)
-    for table, wanted in mapped.groupby("table", sort=False):
-        source = layout.sources[table]
-        for rows in clean_rows(database, source, wanted, notes):
-            timeline.add(rows, wanted, source.file, notes)
+    timeline = Timeline(stays, hours, step, features, treatments)
+    _fill(timeline, database, layout, mapped, notes)
 
     cohort = Cohort.from_events(
         stays.index,
@@ -100,20 +99,40 @@ def read_mimic(
         step=step,
         population=f"Adult ICU stays ({layout.name}), timed from {STARTS[start]}; the outcome is death in hospital.",
         notes=notes,
+        units=inputs[inputs["unit"] != ""].groupby("name")["unit"].first().to_dict(),
+        origin="start",
     )
     if window == "all":
         return cohort
+    # Neither outcome can follow a live discharge, however long the horizon.
+    forever = np.full(len(stays), np.inf)
     if task == "mortality":
-        # After a live discharge there can be no death in hospital, however long the horizon.
-        forever = np.full(len(stays), np.inf)
         return cohort.landmark(stays["death"], hours, horizon, follow_up=forever, name=OUTCOMES[task])
     died = stays["death"] <= stays["length"]
-    cohort = cohort.landmark(timeline.ventilated, hours, horizon, died=died, name=OUTCOMES[task])
+    follow_up = stays["length"].where(died, forever)
+    cohort = cohort.landmark(timeline.ventilated, hours, horizon, follow_up=follow_up, died=died, name=OUTCOMES[task])
     if "chartevents" not in set(mapped["table"]):
         return cohort
     unknown = cohort.stays.isin(stays.index[~timeline.charted]) & (cohort.labels == 0)
     cohort = cohort.with_labels(cohort.labels.mask(unknown))
     return cohort.noting({"stays left unlabelled, as they have no chart to show ventilation": unknown.sum()})
+
+
+def _fill(timeline: Timeline, database: Database, layout: Layout, items: pd.DataFrame, notes: Counter[str]) -> None:
+    waits, waiting = needs_context(items), []
+    for table, wanted in items.groupby("table", sort=False):
+        source = layout.sources[table]
+        for rows in clean_rows(database, source, wanted, notes):
+            timeline.add(rows[~waits[rows["item"]]], items, source.file, notes)
+            # The rows that give the context may lie in another block, or another table.
+            if len(later := rows[waits[rows["item"]]]):
+                waiting.append(later)
+                if table == "chartevents":
+                    timeline.mark_charted(later)
+    if waiting:
+        rows = pd.concat(waiting, ignore_index=True)
+        timeline.add(arterial_gases(rows, items, notes), items, "labevents", notes)
+        timeline.add(invasive_ventilation(rows, items, notes), items, "chartevents", notes)
 
 
 def _require_one_of(choices: dict[str, Any], choice: str, name: str) -> None:
@@ -122,13 +141,14 @@ def _require_one_of(choices: dict[str, Any], choice: str, name: str) -> None:
 
 
 def _available(items: pd.DataFrame, layout: Layout, database: Database, task: str, notes: Counter[str]) -> pd.DataFrame:
-    """The items whose tables are in the folder."""
+    """The items that the task uses and whose tables are in the folder."""
     absent = [table for table, source in layout.sources.items() if source.file not in database]
     if task == "ventilation":
         if needed := [layout.sources[table].file for table in layout.ventilation_sources if table in absent]:
             raise DataError(f"{database.folder} lacks the tables {needed}, without which ventilation would go unseen")
         if not ((items["role"] == "ventilation") & ~items["table"].isin(absent)).any():
             raise DataError("the item file gives no item of these tables the role 'ventilation'")
+        items = items[items["role"] != "setting"]
     for table in absent:
         notes[f"items of the table {layout.sources[table].file}, which is absent"] += (items["table"] == table).sum()
-    return items[~items["table"].isin(absent)]
+    return items[~items["table"].isin(absent)].reset_index(drop=True)

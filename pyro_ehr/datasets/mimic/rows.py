@@ -13,20 +13,24 @@ from pyro_ehr.datasets.exclusions import passing
 from pyro_ehr.datasets.mimic.database import TIME, Database
 from pyro_ehr.datasets.mimic.items import FEATURE_ROLES
 from pyro_ehr.datasets.mimic.layouts import Source
-from pyro_ehr.datasets.windows import MICROSECONDS_PER_HOUR, microseconds
+from pyro_ehr.datasets.windows import MICROSECONDS_PER_DAY, microseconds
 
 TYPES = dict.fromkeys(["time", "end", "stored"], TIME) | dict.fromkeys(["number", "rate", "error"], pa.float64())
 BOUND = r"(?i)^\s*(?:[<>]=?|less than|greater than)\s*(\d*\.?\d+)(?![\d,]|\.\d)"
-NOT_GIVEN = ("0", "Standby", "Other/Remarks")
+NOT_GIVEN = ("0", "Standby", "Other/Remarks", "Not applicable")
 LOCAL_ROUTE = r"(?i)eye|\bear|^(?:TP|OU|OD|OS|AU|AD|AS|NU|NAS|IH|NEB|VG|IRR|DWELL|LOCK)$"
-LINE_CARE = r"(?i)flush|dwell|\block\b|catheter"
+LINE_CARE = r"(?i)flush|dwell|\block\b|catheter|priming"
 
 
 def clean_rows(database: Database, source: Source, items: pd.DataFrame, notes: Counter[str]) -> Iterator[pd.DataFrame]:
-    """Blocks of `subject_id`, `item` (a position in `items`), `value`, and `time`, `end`, `stored` in microseconds."""
+    """Blocks of `subject_id`, `item` (a label of `items`), `value`, `text`, `sample` (an id, or 0), and `time`, `end`
+    and `stored` in microseconds.
+    """
     by_id = source.dictionary is not None
     types = {column: TYPES.get(name, pa.string()) for name, column in source.columns.items()}
     types |= {"subject_id": pa.int64()} | ({"itemid": pa.int64()} if by_id else {})
+    # MIMIC-III has no such column, and extracts of MIMIC-IV often lack it.
+    types |= {"specimen_id": pa.int64()} if "specimen_id" in database.header(source.file) else {}
     ids = pa.array(items["item"].map(int), pa.int64()) if by_id else None
     for block in database.blocks(source.file, types):
         # Most rows are of other items, and are cheaper to drop before they become pandas objects.
@@ -47,7 +51,7 @@ def _cleaned(rows: pd.DataFrame, source: Source, items: pd.DataFrame, notes: Cou
     value = (number * factor + offset) * scale
 
     # A row that has only a date is not known until that day is over.
-    delay = 24 * MICROSECONDS_PER_HOUR * source.dated
+    delay = MICROSECONDS_PER_DAY * source.dated
     time = microseconds(rows["time"]) + delay
     end, stored = (microseconds(rows[name]) + delay if name in rows else time for name in ("end", "stored"))
     rules = {
@@ -61,7 +65,9 @@ def _cleaned(rows: pd.DataFrame, source: Source, items: pd.DataFrame, notes: Cou
     }
     kept = passing(rules, notes, prefix=f"{source.file}: ")
     times = {"time": time, "end": np.fmax(end, time), "stored": np.fmax(stored, time)}
-    return rows[["subject_id", "item"]].assign(value=value, **times)[kept]
+    context = rows.reindex(columns=["text", "specimen_id"])
+    text, sample = context["text"].astype("string").fillna(""), context["specimen_id"].fillna(0)
+    return rows[["subject_id"]].assign(item=items.index[item], value=value, text=text, sample=sample, **times)[kept]
 
 
 def _numbers(rows: pd.DataFrame) -> np.ndarray:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyro_ehr.datasets.exclusions import passing
 from pyro_ehr.datasets.mimic.database import TIME, Database
 from pyro_ehr.datasets.mimic.layouts import Layout
-from pyro_ehr.datasets.windows import HOURS_PER_YEAR, MICROSECONDS_PER_HOUR, microseconds
+from pyro_ehr.datasets.windows import HOURS_PER_YEAR, MICROSECONDS_PER_HOUR, microseconds, timed_by
 from pyro_ehr.errors import DataError
 
 ADULT_AGE = 18
@@ -33,8 +33,12 @@ def read_stays(database: Database, layout: Layout, start: str, window: float, no
         age = -hours("dob") / HOURS_PER_YEAR
     else:
         age = (stays["anchor_age"] + stays["intime"].dt.year - stays["anchor_year"]).to_numpy(np.float64)
-    death = np.where(stays["hospital_expire_flag"] == 1, np.fmin(hours("deathtime"), hours("dischtime")), np.inf)
-    length = np.minimum(hours("outtime" if from_icu else "dischtime"), death)
+    # A death, or the discharge that records it, may have only a date.
+    died, left = microseconds(stays["deathtime"]), microseconds(stays["dischtime"])
+    expired = (stays["hospital_expire_flag"] == 1).to_numpy()
+    death = (np.fmin(timed_by(died, left), timed_by(left, died)) - begin) / MICROSECONDS_PER_HOUR
+    death = np.where(expired, death, np.inf)
+    length = np.minimum(hours("outtime"), death) if from_icu else np.where(expired, death, hours("dischtime"))
     rules = {
         "stays with no admission or patient record": stays["hospital_expire_flag"].isna() | np.isnan(age + begin),
         "stays of patients under 18": age < ADULT_AGE,

@@ -113,6 +113,66 @@ def test_without_labels_admissions_are_labelled_by_death(folder):
     assert cohort.notes["admissions with no discharge"] == 1
 
 
+def flat_export(folder, *rows):
+    events = pd.DataFrame([(1, 9, "HR", 70), *rows], columns=["subject_id", "time", "code", "numeric_value"])
+    events.assign(time=at(events["time"])).to_parquet(folder / "events.parquet")
+    return folder / "events.parquet"
+
+
+@pytest.mark.parametrize(
+    ("left", "destination", "died", "label"),
+    [
+        (86, "//HOME", 72, 0),
+        (86, "//HOSPICE", 72, 0),
+        (72, "//HOME", 72, 0),
+        (72, "//HOME", 90, 0),
+        (86, "//DIED", 72, 1),
+        (86, "//Expired//Death", 72, 1),
+        (86, "//UNK", 72, 1),
+        (86, "", 72, 1),
+        (72, "", 90, 1),
+        (86, "", 96, 0),
+        (86, "", 87, 0),
+        (86, "//HOME", 80, 1),
+        (20, "", 0, 1),
+        (20, "//DIED", 0, 1),
+        (20, "//HOME", 0, 0),
+    ],
+)
+def test_a_death_or_discharge_that_has_only_a_date(tmp_path, left, destination, died, label):
+    events = [(8, "HOSPITAL_ADMISSION"), (left, f"HOSPITAL_DISCHARGE{destination}"), (died, "MEDS_DEATH")]
+    path = flat_export(tmp_path, *[(1, hour, code, None) for hour, code in events])
+    assert read_meds(path, window="6h").labels.tolist() == [label]
+    if label and left > 70:
+        # The bare date does not bring the death into a window that ends that morning.
+        assert read_meds(path, window="70h").labels.tolist() == [1]
+
+
+def test_a_dated_death_belongs_to_that_days_last_admission(tmp_path):
+    codes = ["HOSPITAL_ADMISSION", "HOSPITAL_DISCHARGE"] * 2 + ["MEDS_DEATH"]
+    path = flat_export(
+        tmp_path, *[(1, hour, code, None) for hour, code in zip([8, 74, 78, 90, 72], codes, strict=True)]
+    )
+    assert read_meds(path, window="6h").labels.tolist() == [0, 1]
+
+
+def test_events_that_have_only_a_date_are_known_when_it_ends(tmp_path):
+    path = flat_export(
+        tmp_path,
+        *[(1, hour, "WEIGHT", hour) for hour in (0, 24, 48)],
+        *[(1, hour, f"PROCEDURE//ICD//{hour}", None) for hour in (0, 24, 48)],
+        (1, 48, "HR", 80),
+    )
+    cohort = read_meds(path, label_table((1, 60, True)), "60h", treatments={"Procedure": "PROCEDURE"})
+    rows = cohort.to_frame().set_index(["feature", "time"])["value"].to_dict()
+    assert rows == {("HR", 9): 70, ("HR", 48): 80, ("WEIGHT", 24): 0, ("WEIGHT", 48): 24}
+    assert cohort.treatments.time.tolist() == [24, 48]
+
+
+def test_a_prediction_time_soon_after_the_first_event_keeps_its_label(folder):
+    assert read_meds(folder, LABELS, "500h").labels.tolist() == [0, 1, 0, 1]
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

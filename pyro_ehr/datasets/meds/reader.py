@@ -11,9 +11,17 @@ from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import Events
 from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.datasets.exclusions import passing
+from pyro_ehr.datasets.meds.dated import dated_codes
 from pyro_ehr.datasets.meds.files import event_blocks, event_files, read_labels, read_splits
 from pyro_ehr.datasets.meds.stays import BIRTH, DEATH, admissions, before_predictions, has_code
-from pyro_ehr.datasets.windows import HOURS_PER_YEAR, MICROSECONDS_PER_HOUR, Windows, microseconds
+from pyro_ehr.datasets.windows import (
+    HOURS_PER_YEAR,
+    MICROSECONDS_PER_DAY,
+    MICROSECONDS_PER_HOUR,
+    Windows,
+    day_of,
+    microseconds,
+)
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.files import PathLike
 
@@ -66,9 +74,10 @@ def read_meds(
         raise DataError(f"no stay is left in {root}; left out: {dict(+notes)}")
 
     given = {name: [code] if isinstance(code, str) else list(code) for name, code in (treatments or {}).items()}
+    chosen, administered = _chosen(codes, features), _treatment_codes(codes.index, given)
     cohort = Cohort.from_events(
         stays.index,
-        *_events(paths, stays, hours, _chosen(codes, features), _treatment_codes(codes.index, given), notes),
+        *_events(paths, stays, hours, chosen, administered, dated_codes(codes), notes),
         lengths=stays["length"],
         labels=stays.get("label"),
         static=_static(milestones, stays),
@@ -77,6 +86,7 @@ def read_meds(
         if labels is None
         else f"The {hours:g} hours up to each prediction time (MEDS); the outcome is the label table's.",
         notes=notes,
+        origin="start" if labels is None else "",
     )
     return cohort.landmark(stays["death"], hours, name="death in the stay") if labels is None else cohort.until(hours)
 
@@ -84,15 +94,20 @@ def read_meds(
 def _survey(
     paths: Sequence[Path], splits: pd.Series | None, milestone_codes: Sequence[str]
 ) -> tuple[np.ndarray, pd.DataFrame, pd.DataFrame]:
-    """One pass for the subjects, each code's `subjects` and `rows` with numbers, and the rows that describe stays."""
+    """One pass for the subjects, counts by code, and the rows that describe stays.
+
+    `subjects` and `rows` count the training split's numbers. `timed` and `midnight` count all events.
+    """
     training = None if splits is None or "train" not in set(splits) else splits.index[splits == "train"]
-    subjects, milestones, every_code, totals = [], [], set[str](), []
+    subjects, milestones, clocks, totals = [], [], [], []
     for path in paths:
         # The standard keeps a subject in one file, so counts of subjects add up over files.
         pairs = []
         for block in event_blocks([path]):
             names = block["code"].cat.categories
-            every_code.update(names)
+            time = microseconds(block["time"])
+            clock = pd.DataFrame({"timed": ~np.isnan(time), "midnight": time == day_of(time)})
+            clocks.append(clock.groupby(block["code"].cat.codes).sum().rename(dict(enumerate(names))))
             subjects.append(block["subject_id"].unique())
             describes = has_code(names, milestone_codes)[block["code"].cat.codes] | block["time"].isna()
             milestones.append(block[describes].astype({"code": object}))
@@ -102,9 +117,10 @@ def _survey(
         if pairs:
             by_code = pd.concat([pair.astype({"code": object}) for pair in pairs]).groupby("code")
             totals.append(by_code.agg(subjects=("subject_id", "nunique"), rows=("rows", "sum")))
-    if not every_code:
+    if not any(map(len, clocks)):
         raise DataError(f"{paths[0]} holds no events")
-    codes = pd.concat(totals).groupby(level=0).sum().reindex(sorted(every_code), fill_value=0)
+    codes = pd.concat(clocks).groupby(level=0).sum()
+    codes = codes.join(pd.concat(totals).groupby(level=0).sum().reindex(codes.index, fill_value=0))
     return np.concatenate(subjects), codes, pd.concat([rows for rows in milestones if len(rows)] or milestones[:1])
 
 
@@ -132,15 +148,18 @@ def _events(
     window: float,
     features: Sequence[str],
     treatments: Mapping[str, pd.Index],
+    dated: pd.Index,
     notes: Counter[str],
 ) -> tuple[Events, Events]:
     windows = Windows(stays["subject_id"], stays["begin"], np.minimum(stays["length"], window))
     measured, given = [], [(np.empty(0, np.intp), np.empty(0), np.empty(0, np.intp), np.empty(0))]
     for block in event_blocks(paths):
         time, value = microseconds(block["time"]), block["numeric_value"].to_numpy()
+        names, code = block["code"].cat.categories, block["code"].cat.codes.to_numpy()
+        # An event that has only a date is not known until that day is over.
+        time += MICROSECONDS_PER_DAY * names.isin(dated)[code]
         row, stay = windows.touching(block["subject_id"], time, time)
-        hours, value = windows.hours(stay, time[row]), value[row]
-        names, code = block["code"].cat.categories, block["code"].cat.codes.to_numpy()[row]
+        hours, value, code = windows.hours(stay, time[row]), value[row], code[row]
         feature = pd.Index(features).get_indexer(names)[code]
         used = (feature >= 0) & ~np.isnan(value)
         measured.append((stay[used], hours[used], feature[used], value[used]))
@@ -165,7 +184,7 @@ def _static(milestones: pd.DataFrame, stays: pd.DataFrame) -> pd.DataFrame:
         born = microseconds(births.groupby("subject_id")["time"].min().reindex(subjects))
         columns["Age"] = np.floor((stays["begin"].to_numpy() - born) / MICROSECONDS_PER_HOUR / HOURS_PER_YEAR)
     # Death has no place among the inputs, even where its time was lost.
-    untimed = milestones[milestones["time"].isna() & ~milestones["code"].isin([BIRTH, DEATH])]
+    untimed = milestones[milestones["time"].isna() & ~has_code(milestones["code"], [BIRTH, DEATH])]
     is_number = untimed["code"].isin(untimed["code"][untimed["numeric_value"].notna()])
     for code, rows in untimed[is_number].groupby("code"):
         columns[code] = rows.groupby("subject_id")["numeric_value"].mean().reindex(subjects).to_numpy()

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from pyro_ehr.datasets.windows import MICROSECONDS_PER_HOUR, microseconds
+from pyro_ehr.datasets.windows import MICROSECONDS_PER_DAY, MICROSECONDS_PER_HOUR, day_of, microseconds, timed_by
 from pyro_ehr.errors import DataError
 
 BIRTH, DEATH = "MEDS_BIRTH", "MEDS_DEATH"
+# What follows a discharge's code, in upper case.
+DIED = r"\b(?:DIED|DEAD|DEATH|DECEASED|EXPIRED)\b"
+NO_DESTINATION = r"(?://(?:UNK|UNKNOWN|NULL|NONE)?)*"
+FOLLOWING = {"left_on": "begin", "by": "subject_id", "direction": "forward", "allow_exact_matches": False}
 
 
 def stay_ids(subjects: pd.Series, prediction_times: np.ndarray) -> pd.Index:
@@ -48,26 +52,53 @@ def before_predictions(labels: pd.DataFrame, window: float) -> pd.DataFrame:
 def admissions(milestones: pd.DataFrame, start: str, end: str, window: float) -> pd.DataFrame:
     """By stay id: `subject_id`, `begin` (microseconds), `length` and `death` (hours), with NaN for no discharge."""
 
-    def times(codes: Sequence[str], name: str) -> pd.DataFrame:
-        rows = milestones[has_code(milestones["code"], codes) & milestones["time"].notna()]
-        return rows[["subject_id"]].assign(**{name: microseconds(rows["time"])}).drop_duplicates().sort_values(name)
+    def times(code: str, name: str) -> pd.DataFrame:
+        rows = milestones[has_code(milestones["code"], [code]) & milestones["time"].notna()]
+        return rows[["subject_id", "code"]].assign(**{name: microseconds(rows["time"])}).sort_values(name)
 
-    stays = times([start], "begin")
-    if stays.empty:
+    starts = times(start, "begin").drop(columns="code").drop_duplicates()
+    if starts.empty:
         raise DataError(f"no event has the code {start}; pass labels=, or the codes of an admission as start= and end=")
-    following = {"left_on": "begin", "by": "subject_id", "direction": "forward", "allow_exact_matches": False}
-    # In MIMIC a death is often timed some hours after the discharge that records it.
-    for codes, name in [([end], "end"), ([DEATH, f"{end}//DIED"], "death"), ([start], "next")]:
-        stays = pd.merge_asof(stays, times(codes, name), right_on=name, **following)
+    ends = times(end, "end")
+    destination = ends.pop("code").str.removeprefix(end).str.upper()
+    ends = ends.assign(died=destination.str.contains(DIED), known=~destination.str.fullmatch(NO_DESTINATION))
+    ends = ends.groupby(["end", "subject_id"], as_index=False).any()
+    deaths = times(DEATH, "death").drop(columns="code")
+    # A death that has only a date may lie as late as the end of that day.
+    deaths["latest"] = timed_by(
+        deaths["death"].to_numpy(), day_of(deaths["death"].to_numpy()) + MICROSECONDS_PER_DAY - 1
+    )
+
+    stays = starts
+    for rows, name in [(ends, "end"), (deaths, "latest"), (starts.rename(columns={"begin": "next"}), "next")]:
+        stays = pd.merge_asof(stays, rows.sort_values(name), right_on=name, **FOLLOWING)
     stays = stays.sort_values(["subject_id", "begin"])
     # A discharge or a death that comes after the next admission belongs to that one.
-    left = stays["end"].mask(stays["end"] > stays["next"])
-    death = stays["death"].mask((stays["death"] > stays["next"]) | (stays["death"] > left))
+    stays.loc[stays["end"] > stays["next"], "end"] = np.nan
+    stays.loc[stays["latest"] > stays["next"], "death"] = np.nan
+    begin, left, death = stays["begin"].to_numpy(), stays["end"].to_numpy(), _death_in_stay(stays)
+    # A discharge that has only the admission's date seems to come before it.
+    day_case = pd.MultiIndex.from_arrays([day_of(begin), stays["subject_id"]]).isin(
+        ends.set_index(["end", "subject_id"]).index
+    )
+    left = np.where(np.isnan(left) & day_case, begin, left)
     return (
         stays[["subject_id", "begin"]]
         .assign(
-            length=(np.fmin(left, death) - stays["begin"]) / MICROSECONDS_PER_HOUR,
-            death=(death - stays["begin"]) / MICROSECONDS_PER_HOUR,
+            length=np.maximum(np.where(np.isnan(death) | (left == begin), left, death) - begin, 0)
+            / MICROSECONDS_PER_HOUR,
+            death=(death - begin) / MICROSECONDS_PER_HOUR,
         )
-        .set_axis(stay_ids(stays["subject_id"], stays["begin"].to_numpy() + round(window * MICROSECONDS_PER_HOUR)))
+        .set_axis(stay_ids(stays["subject_id"], begin + round(window * MICROSECONDS_PER_HOUR)))
     )
+
+
+def _death_in_stay(stays: pd.DataFrame) -> np.ndarray:
+    """Microseconds, or NaN. Where a death or a discharge has only the other's date, the destination decides."""
+    left, death = stays["end"].to_numpy(), stays["death"].to_numpy()
+    died = stays["died"].eq(True).to_numpy() & ~np.isnan(left)
+    alive = stays["known"].eq(True).to_numpy() & ~died
+    unordered = (death == day_of(left)) | (left == day_of(death))
+    left, death = timed_by(left, death), timed_by(death, left)
+    # In MIMIC a death is often timed some hours after the discharge that records it.
+    return np.select([died, (unordered & alive) | (death > left)], [np.fmin(left, death), np.nan], death)

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pyro_ehr.data import Cohort
-from pyro_ehr.data.time import Duration
+from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.datasets.records import parse_records, read_records, set_letters
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.files import PathLike
@@ -19,6 +19,21 @@ FEATURES = (
     *("Glucose", "HCO3", "HCT", "HR", "K", "Lactate", "MAP", "Mg", "NIDiasABP", "NIMAP", "NISysABP", "Na", "PaCO2"),
     *("PaO2", "Platelets", "RespRate", "SaO2", "SysABP", "Temp", "TroponinI", "TroponinT", "Urine", "WBC", "pH"),
 )
+UNITS = {
+    name: unit
+    for unit, names in {
+        "%": "HCT SaO2",
+        "°C": "Temp",
+        "mmHg": "DiasABP MAP NIDiasABP NIMAP NISysABP PaCO2 PaO2 SysABP",
+        "IU/L": "ALP ALT AST",
+        "mmol/L": "HCO3 K Lactate Na",
+        "mg/dL": "BUN Bilirubin Cholesterol Creatinine Glucose",
+        "g/dL": "Albumin",
+        "mL": "Urine",
+        "kg": "Weight",
+    }.items()
+    for name in names.split()
+}
 SERIES = (*FEATURES, "Weight")
 DESCRIPTORS = ["Age", "Gender", "Height", "ICUType", "Weight"]
 CATEGORIES = {
@@ -37,7 +52,7 @@ def physionet2012(
     task: str = "mortality",
     window: Duration | None = None,
     *,
-    features: Sequence[str] = FEATURES,
+    features: Sequence[str] | None = None,
 ) -> Cohort:
     """Read `set-a.tar.gz` or the unpacked `set-a/`, with `Outcomes-a.txt`; likewise for sets b and c.
 
@@ -47,16 +62,19 @@ def physionet2012(
         task: "mortality" is death in hospital; a set without its Outcomes file is unlabelled. "ventilation" is a first
             `MechVent` between the window's end and hour 48, and never has `RespRate`.
         window: by default 48 hours for mortality and 12 for ventilation.
-        features: the series to keep. Add "Weight" to the usual 35 for its series.
+        features: the series to keep. By default the usual 35, less `RespRate` in a window under 48 hours. Add "Weight"
+            for its series.
     """
     letters = set_letters(sets, "abc")
     if task not in WINDOWS:
         raise SettingError(f"task={task!r} must be one of {list(WINDOWS)}")
-    if isinstance(features, str) or not len(features) or set(features) - set(SERIES):
+    if features is not None and (isinstance(features, str) or not len(features) or set(features) - set(SERIES)):
         raise SettingError(f"features={features!r} must be a list of some of {', '.join(SERIES)}")
     window = WINDOWS[task] if window is None else window
-    if task == "ventilation":
-        # The challenge holds no RespRate for a stay that is ever ventilated, so its presence gives the label away.
+    # The challenge holds no RespRate for a stay that is ever ventilated, so its presence tells of the hours to come.
+    foretells = task == "ventilation" or (features is None and window != "all" and to_hours(window, "window") < HOURS)
+    features = FEATURES if features is None else features
+    if foretells:
         features = [name for name in features if name != "RespRate"]
 
     stays, rows = _read_rows(Path(folder), letters)
@@ -80,6 +98,8 @@ def physionet2012(
         window=HOURS,
         population="Adult ICU stays of at least 48 hours (PhysioNet Challenge 2012); the outcome is death in hospital.",
         notes=notes | outcome_notes,
+        units=UNITS,
+        origin="start",
     )
     if task == "ventilation":
         return cohort.landmark("MechVent", window, died=deaths, name="a first mechanical ventilation")

@@ -19,6 +19,19 @@ FEATURES = (
     *("Magnesium", "Phosphate", "Potassium", "Bilirubin_total", "TroponinI", "Hct", "Hgb", "PTT", "WBC", "Fibrinogen"),
     "Platelets",
 )
+UNITS = {
+    name: unit
+    for unit, names in {
+        "%": "O2Sat SaO2 Hct",
+        "°C": "Temp",
+        "mmHg": "SBP MAP DBP EtCO2 PaCO2",
+        "IU/L": "AST Alkalinephos",
+        "mmol/L": "BaseExcess HCO3 Chloride Lactate Potassium",
+        "mg/dL": "BUN Creatinine Bilirubin_direct Bilirubin_total Glucose Magnesium Phosphate Fibrinogen",
+        "g/dL": "Hgb",
+    }.items()
+    for name in names.split()
+}
 COLUMNS = (*FEATURES, "Age", "Gender", "Unit1", "Unit2", "HospAdmTime", "ICULOS", "SepsisLabel")
 RECORDS_AT_ONCE = 500
 
@@ -55,12 +68,17 @@ def physionet2019(
         static=_static(rows.drop_duplicates("record").set_axis(stays)),
         step="1h",
         population="ICU stays (PhysioNet Challenge 2019); the outcome is sepsis at any time in the record.",
+        units=UNITS,
+        origin="start",
     )
     if window == "all":
         return cohort
     late = rows["ICULOS"].groupby(record).min().to_numpy() > to_hours(window, "window")
     cohort = cohort.select(stays[~late]).noting({"stays whose record begins after the window": late.sum()})
-    return cohort.landmark(onset[~late], window, horizon, name="a first SepsisLabel")
+    # The outcome is sepsis in the ICU, which leaving rules out however long the horizon.
+    return cohort.landmark(
+        onset[~late], window, horizon, follow_up=np.full(len(cohort), np.inf), name="a first SepsisLabel in the ICU"
+    )
 
 
 def _parse(records: dict[str, bytes]) -> tuple[pd.DataFrame, list[np.ndarray]]:

@@ -63,6 +63,12 @@ def test_ventilation(folder):
     assert cohort.notes["deaths without the event, labelled 0"] == 1
 
 
+def test_a_short_window_has_no_feature_that_tells_of_later_ventilation(folder):
+    assert physionet2012(folder, "c", window="24h").features == [name for name in FEATURES if name != "RespRate"]
+    assert "RespRate" in physionet2012(folder, "c").features
+    assert physionet2012(folder, "c", window="24h", features=["RespRate"]).features == ["RespRate"]
+
+
 @pytest.mark.parametrize(("window", "hours"), [("2h", 2), ("all", 48), ("72h", 48)])
 def test_window(folder, window, hours):
     cohort = physionet2012(folder, "c", window=window)

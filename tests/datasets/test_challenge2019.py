@@ -49,8 +49,8 @@ def test_time_is_iculos_and_no_outcome_column_is_an_input(folder):
     assert not {"ICULOS", "SepsisLabel"} & {*cohort.features, *cohort.static}
 
 
-def test_horizon(folder):
-    assert physionet2019(folder, horizon="12h").labels.fillna(-1).tolist() == [-1, 1, 0]
+def test_leaving_without_sepsis_settles_any_horizon(folder):
+    assert physionet2019(folder, horizon="12h").labels.tolist() == [0, 1, 0]
 
 
 def test_whole_records_must_be_asked_for(folder):

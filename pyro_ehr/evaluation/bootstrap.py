@@ -41,4 +41,9 @@ def bootstrap(
     if (defined := np.isfinite(values).mean(0) >= LEAST_DEFINED).any():
         tails = [(1 - confidence) / 2, (1 + confidence) / 2]
         table.loc[defined, ["low", "high"]] = np.nanquantile(values[:, defined], tails, axis=0).T
+        # With few resamples, or a low confidence, both percentiles may fall on one side of the estimate.
+        table["low"], table["high"] = (
+            np.minimum(table["low"], table["estimate"]),
+            np.maximum(table["high"], table["estimate"]),
+        )
     return table

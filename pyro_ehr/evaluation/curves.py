@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.errors import SettingError
 from pyro_ehr.evaluation.bootstrap import bootstrap
 from pyro_ehr.evaluation.cases import Risk, labelled_cases, require_fraction
+from pyro_ehr.evaluation.intervals import wilson_interval
 from pyro_ehr.evaluation.risk import CONFIDENCE, RESAMPLES
 from pyro_ehr.evaluation.weighted import CALIBRATION_BINS, benefit, bin_numbers
 
@@ -32,11 +32,9 @@ def reliability(
         events=("label", "sum"),
         patients=("patient", "nunique"),
     )
-    rate, patients = table["event_rate"], table.pop("patients")
-    pull = ndtri((1 + confidence) / 2) ** 2 / patients
-    centre, half = (rate + pull / 2) / (1 + pull), np.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
-    table.insert(2, "low", (centre - half).clip(0, rate))
-    table.insert(3, "high", (centre + half).clip(rate, 1))
+    low, high = wilson_interval(table["event_rate"].to_numpy(), table.pop("patients").to_numpy(), confidence)
+    table.insert(2, "low", low)
+    table.insert(3, "high", high)
     return table.astype({"events": int}).rename_axis("bin")
 
 

@@ -16,6 +16,7 @@ from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.evaluation.bootstrap import bootstrap
 from pyro_ehr.evaluation.cases import Risk, labelled_cases, outcomes, require_fraction, risk_by_time
+from pyro_ehr.evaluation.intervals import calibration_error_interval, wilson_interval
 from pyro_ehr.evaluation.subgroups import subgroups
 from pyro_ehr.evaluation.weighted import SCORES, WeightedScores
 
@@ -25,6 +26,7 @@ RESAMPLES = 1000
 # A breakdown repeats the bootstrap for each of its rows.
 BREAKDOWN_RESAMPLES = 200
 MOST_HOURS = 12
+ENDS = ["low", "high"]
 
 
 def risk_scores(
@@ -48,8 +50,10 @@ def risk_scores(
     the risk over ten bins of equal count.
     """
     cases = labelled_cases(risk, cohort)
-    table = bootstrap(_scorer(cases, threshold), cases["patient"], resamples, confidence, seed)
-    return _with_counts(table, cases)
+    scorer, resampling = _scorer(cases, threshold), (cases["patient"], resamples, confidence, seed)
+    table = _with_counts(bootstrap(scorer, *resampling), cases)
+    table.loc["calibration_error", ENDS] = calibration_error_interval(scorer.calibration_gaps, None, *resampling)
+    return _without_false_certainty(table, cases, threshold, confidence)
 
 
 def risk_scores_by_hour(
@@ -118,16 +122,37 @@ def compare_risks(
     """
     cases = labelled_cases(first, cohort)
     one, other = _scorer(cases, threshold), _scorer(labelled_cases(second, cohort), threshold)
-    table = bootstrap(lambda weights: one(weights) - other(weights), cases["patient"], resamples, confidence, seed)
+    resampling = cases["patient"], resamples, confidence, seed
+    table = _with_counts(bootstrap(lambda weights: one(weights) - other(weights), *resampling), cases)
+    gaps = one.calibration_gaps, other.calibration_gaps
+    table.loc["calibration_error", ENDS] = calibration_error_interval(*gaps, *resampling)
     each_once = np.ones((1, len(cases)))
     table.insert(0, "first", one(each_once)[0])
     table.insert(1, "second", other(each_once)[0])
-    return _with_counts(table.rename(columns={"estimate": "difference"}), cases)
+    return table.rename(columns={"estimate": "difference"})
 
 
 def _scorer(cases: pd.DataFrame, threshold: float) -> WeightedScores:
     require_fraction(threshold, "threshold")
     return WeightedScores(cases["risk"].to_numpy(), cases["label"].to_numpy(), threshold)
+
+
+def _without_false_certainty(
+    table: pd.DataFrame, cases: pd.DataFrame, threshold: float, confidence: float
+) -> pd.DataFrame:
+    """A score of 0 or 1 is the same in every resample, however few stays it rests on."""
+    event, certain = cases["label"] == 1, table["high"] - table["low"] < 1e-9
+    for score, counted in {
+        "sensitivity": event,
+        "specificity": ~event,
+        "precision": cases["risk"] >= threshold,
+    }.items():
+        if certain[score]:
+            patients = cases["patient"][counted].nunique()
+            table.loc[score, ENDS] = wilson_interval(table.loc[score, "estimate"], patients, confidence)
+    if certain["auroc"] and round(table.loc["auroc", "estimate"], 9) in (0, 1):
+        table.loc[["auroc", "auprc"], ENDS] = np.nan
+    return table
 
 
 def _scores_of(

@@ -62,13 +62,17 @@ class WeightedScores:
             "log_loss": log_loss,
             "calibration_slope": self._slope(weights)[:, 1] / self._spread,
             "calibration_intercept": self._intercept(weights)[:, 0],
-            "calibration_error": np.abs(shares @ self._residual_by_bin).sum(1),
+            "calibration_error": np.abs(self.calibration_gaps(weights)).sum(1),
             "sensitivity": _ratio(hits, events),
             "specificity": 1 - _ratio(false_alarms, others),
             "precision": _ratio(hits, hits + false_alarms),
             "net_benefit": net_benefit,
         }
         return np.column_stack([scores[name] for name in SCORES])
+
+    def calibration_gaps(self, weights: np.ndarray) -> np.ndarray:
+        """[resample, bin]: the event rate less the risk, times the bin's share of the stays."""
+        return weights @ self._residual_by_bin / weights.sum(1, keepdims=True)
 
 
 def benefit(risk: np.ndarray, label: np.ndarray, thresholds: np.ndarray) -> np.ndarray:

@@ -60,6 +60,34 @@ def test_calibration_finds_a_known_distortion(calibrated):
     assert -1.3 < high["low"] < -1 < high["high"] < -0.7
 
 
+@pytest.mark.parametrize("shift", [0, 0.3, 1.5])
+def test_the_calibration_errors_interval_holds_the_estimate_and_the_truth(make_cohort, shift):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(20):
+        truth = expit(rng.normal(-1.5, 1.2, 400))
+        risk, cohort = expit(logit(truth) + shift), make_cohort(rng.random(400) < truth)
+        row = evaluation.risk_scores(risk, cohort, resamples=100).loc["calibration_error"]
+        gap = evaluation.compare_risks(risk, truth, cohort, resamples=100).loc["calibration_error"]
+        assert 0 <= row["low"] <= row["estimate"] <= row["high"] < row["estimate"] + 0.06
+        assert gap["low"] <= gap["difference"] <= gap["high"]
+        assert shift < 1 or min(row["low"], gap["low"]) > 0.05
+        covered.append([found["low"] <= (risk - truth).mean() + 1e-12 <= found["high"] + 2e-12 for found in (row, gap)])
+    assert (np.mean(covered, 0) >= 0.9).all()
+
+
+@pytest.mark.parametrize("options", [{"resamples": 2}, {"resamples": 50, "confidence": 0.05}])
+def test_every_interval_holds_its_estimate(calibrated, options):
+    table = evaluation.risk_scores(*calibrated, **options)
+    assert table["estimate"].between(table["low"], table["high"]).all()
+
+
+def test_a_perfect_score_on_few_stays_is_not_certain(make_cohort):
+    table = evaluation.risk_scores(np.linspace(0.01, 0.4, 40), make_cohort(np.arange(40) >= 32))
+    expected = binomtest(8, 8).proportion_ci(method="wilson")
+    assert table.loc["sensitivity", ["low", "high"]].tolist() == pytest.approx(list(expected))
+    assert table.loc["auroc", "estimate"] == 1 and np.isnan(table.loc["auroc", "low"])
+
+
 def test_the_auroc_interval_matches_delong(calibrated):
     risk, cohort = calibrated
     wins = risk[cohort.labels == 1].to_numpy()[:, None] > risk[cohort.labels == 0].to_numpy()

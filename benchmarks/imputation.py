@@ -33,7 +33,8 @@ def hidden_cells(kind, fold):
         feature = pd.Index(cohort.features).get_indexer(tree["constant_data"]["feature"].to_numpy())
         for name, moment in whole_set.items():
             tree["constant_data"][name].values[:] = moment[feature]
-        scores[hide] = evaluation.cell_scores(tree, intervals=(0.5, 0.8, 0.9, 0.95))
+        # CSDI's scale, above, and its scores both include the wild values.
+        scores[hide] = evaluation.cell_scores(tree, intervals=(0.5, 0.8, 0.9, 0.95)).assign(wild=False)
         scores[hide]["median error"] = (
             median_error(posterior, values, test, scores[hide]) / whole_set["feature_sd"][feature]
         )

@@ -135,12 +135,26 @@ class Grid:
         return means
 
     def moments(self) -> tuple[NDArray, NDArray]:
-        """Each feature's mean and standard deviation over the measured cells, in the user's units and unclipped."""
-        width = len(self.schema.features)
-        feature = self._cells % width
-        count = np.bincount(feature, minlength=width).clip(min=1)
-        mean = np.bincount(feature, self._means, width) / count
-        return mean, np.sqrt(np.bincount(feature, (self._means - mean[feature]) ** 2, width) / count)
+        """Each feature's mean and standard deviation over the measured cells, in the user's units.
+
+        A long tail counts in full. Wild values do not: the few beyond a gap much wider than the range of the rest.
+        """
+
+        def kept(rising: NDArray) -> int:
+            outer = min(len(rising) // 50 + 2, (len(rising) - 1) // 2)
+            rest = rising[-outer - 1 : -1] - rising[outer]
+            rest[rest == 0] = abs(rising[outer]) or np.inf
+            # A few values leave wide gaps by chance.
+            wild = np.diff(rising[-outer - 1 :]) > rest * max(1.5, 60 / len(rising))
+            return len(rising) - outer + int(wild.argmax()) if wild.any() else len(rising)
+
+        moments = np.zeros((2, len(self.schema.features)))
+        feature = self._cells % moments.shape[1]
+        for one in np.unique(feature):
+            values = np.sort(self._means[feature == one])
+            values = values[len(values) - kept(-values[::-1]) : kept(values)]
+            moments[:, one] = values.mean(), values.std()
+        return moments[0], moments[1]
 
     def groups(self, size: int, rng: np.random.Generator | None = None) -> list[NDArray[np.intp]]:
         """Share all stays out into groups of like length and at most `size`; at random if `rng` is given."""

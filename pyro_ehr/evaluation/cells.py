@@ -17,6 +17,8 @@ INTERVALS = (0.5, 0.9)
 CRPS_QUANTILES = np.arange(1, 20) / 20
 # A draw in float32 that stands for the recorded value differs from it by a rounding error.
 TIE_TOLERANCE = 1e-6
+# A wild value lies this many standard deviations out, and this many times as far as its feature's next value.
+WILD_DEVIATIONS, WILD_RATIO = 8, 3
 # Few enough for their draws to stay in the processor's cache.
 CELLS_AT_ONCE = 2000
 
@@ -36,6 +38,7 @@ def cell_scores(
             the observed value then ties with it. Without it, only equal values tie.
 
     Beside stay, time, feature, hours_since_last, feature_mean, feature_sd and observed, the columns are:
+        wild: whether the value is too far from all others to be a measurement. Scores and plots leave those out.
         error: the median draw less the observed value.
         uncertainty: half the width of the central 68% interval; for a normal distribution, its standard deviation.
         crps: twice the pinball loss, averaged over the quantiles 0.05, 0.10 ... 0.95.
@@ -55,7 +58,7 @@ def cell_scores(
         }
         | {"observed": observed.to_numpy().astype(float)}
     ).rename_axis("cell")
-    truth = cells["observed"].to_numpy()
+    truth, cells["wild"] = cells["observed"].to_numpy(), _wild(cells)
     slack = np.maximum(_half_steps(cells["feature"], resolution or {}), TIE_TOLERANCE * np.abs(truth))
 
     draws, densities = _draws(checks, "posterior_predictive"), _draws(checks, "log_likelihood")
@@ -73,9 +76,14 @@ def cell_scores(
     return cells.assign(pit=np.random.default_rng(seed).uniform(cells["pit_low"], cells["pit_high"]))
 
 
+def all_cells(checks: Checks) -> pd.DataFrame:
+    return checks if isinstance(checks, pd.DataFrame) else cell_scores(checks)
+
+
 def as_cells(checks: Checks, feature: str | None = None) -> pd.DataFrame:
-    """The scored cells, of all features or of one."""
-    cells = checks if isinstance(checks, pd.DataFrame) else cell_scores(checks)
+    """The scored cells that are not wild, of all features or of one."""
+    cells = all_cells(checks)
+    cells = cells[~cells["wild"]]
     if feature is None:
         return cells
     if not (chosen := cells["feature"] == feature).any():
@@ -99,6 +107,16 @@ def share_inside(cells: pd.DataFrame | Mapping[str, np.ndarray], interval: float
     low, high = np.asarray(cells["pit_low"]), np.asarray(cells["pit_high"])
     ends = (1 - interval) / 2, (1 + interval) / 2
     return (high.clip(*ends) - low.clip(*ends)) / (high - low)
+
+
+def _wild(cells: pd.DataFrame) -> pd.Series:
+    """From the observed values alone, so that every model is scored on the same cells."""
+    far = (cells["observed"] - cells["feature_mean"]).abs() / scale_of(cells)
+    far = far.sort_values()
+    rising = far.groupby(cells["feature"])
+    outer = rising.cumcount(ascending=False) < rising.transform("size") // 50 + 2
+    apart = outer & (far > WILD_DEVIATIONS) & (far > WILD_RATIO * rising.shift(fill_value=0))
+    return apart.groupby(cells["feature"]).cummax().sort_index()
 
 
 def _against_draws(

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from pyro_ehr.errors import SettingError
 from pyro_ehr.evaluation.cases import require_fraction
-from pyro_ehr.evaluation.cells import Checks, as_cells, scale_of, share_inside
+from pyro_ehr.evaluation.cells import Checks, all_cells, as_cells, scale_of, share_inside
 
 GAP_EDGES = (1, 2, 4, 8, 24)
 NEVER_SEEN = "none before"
@@ -26,7 +26,8 @@ def imputation_scores(
         standardise: measure each feature in its standard deviations. False, with by="feature", keeps the user's units.
 
     Columns:
-        cells, mae, rmse: the count, and the errors of the median draw.
+        cells, wild: the count of the values scored, and of those left out as too far from all others.
+        mae, rmse: the errors of the median draw.
         crps, log_score: means of the cells' scores.
         normalised_crps: CSDI's figure, the summed standardised CRPS over the summed absolute standardised targets.
         pit_distance: the Kolmogorov-Smirnov distance of the PIT values from uniform.
@@ -38,12 +39,12 @@ def imputation_scores(
         raise SettingError(f"by must be 'feature', 'gap' or None, not {by!r}")
     if not standardise and by != "feature":
         raise SettingError("features differ in their units, so standardise=False needs by='feature'")
-    cells = as_cells(checks)
+    cells = all_cells(checks)
     if by is None:
         rows = {"all": _summary(cells, standardise)}
     else:
         groups = cells.groupby(cells["feature"] if by == "feature" else _gaps(cells["hours_since_last"]), observed=True)
-        rows = {name: _summary(part, standardise) for name, part in groups}
+        rows = {name: _summary(part, standardise) for name, part in groups if not part["wild"].all()}
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis(by)
 
 
@@ -79,11 +80,13 @@ def error_and_uncertainty(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def _summary(cells: pd.DataFrame, standardise: bool) -> dict[str, float]:
+    cells, wild = as_cells(cells), int(cells["wild"].sum())
     scale = scale_of(cells)
     unit = scale if standardise else 1.0
     targets = ((cells["observed"] - cells["feature_mean"]).abs() / scale).sum()
     scores = {
         "cells": len(cells),
+        "wild": wild,
         "mae": (cells["error"] / unit).abs().mean(),
         "rmse": np.sqrt(((cells["error"] / unit) ** 2).mean()),
         "crps": (cells["crps"] / unit).mean(),

@@ -4,8 +4,10 @@ from scipy.special import logsumexp
 from scipy.stats import kstest, norm, pearsonr, spearmanr
 from sklearn.metrics import mean_pinball_loss
 
-from pyro_ehr import evaluation
+from pyro_ehr import Cohort, evaluation
+from pyro_ehr.data.grid import Grid
 from pyro_ehr.errors import DataError, SettingError
+from pyro_ehr.models import VRNN
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -35,6 +37,39 @@ def test_scores_follow_the_csdi_protocol(make_checks, monkeypatch):
     assert overall(checks)[list(expected)].to_dict() == pytest.approx(expected)
     in_units = evaluation.imputation_scores(checks, "feature", standardise=False)
     assert in_units.loc["HR", "mae"] == pytest.approx(14 * np.abs(error[::2]).mean())
+
+
+def moments(values):
+    cohort = Cohort.from_arrays(np.reshape(values, (-1, 1, 1)))
+    return np.ravel(Grid.of(cohort, VRNN.from_cohort(cohort).schema).moments())
+
+
+@pytest.mark.parametrize("count", [30, 1200])
+@pytest.mark.parametrize("wild", [[808_080], [800], [-1e9], [8000, 808_080]])
+def test_wild_values_do_not_set_the_scale(count, wild):
+    values = np.random.default_rng(0).normal(80, 10, count)
+    assert moments([*values, *wild]) == pytest.approx([values.mean(), values.std()])
+
+
+def test_a_long_tail_and_a_rare_flag_count_in_the_scale():
+    for values in (np.random.default_rng(0).lognormal(0.7, 0.8, 2000), np.arange(500) < 3, [4.0], [1.0, 90.0]):
+        assert moments(values) == pytest.approx([np.mean(values), np.std(values)])
+
+
+def test_a_wild_value_that_is_hidden_is_counted_and_not_scored(make_checks):
+    rng = np.random.default_rng(0)
+    observed, draws = rng.normal(80, 10, 100), rng.normal(80, 10, (50, 100))
+    clean = overall(make_checks(observed[:-1], draws[:, :-1], mean=80, sd=10))
+    observed[-1] = 800
+    checks = make_checks(observed, draws, mean=80, sd=10)
+    assert overall(checks).to_dict() == pytest.approx(clean.to_dict() | {"wild": 1}, nan_ok=True)
+    assert overall(evaluation.cell_scores(checks).assign(wild=False))["cells"] == 100
+
+
+def test_the_hidden_values_of_a_long_tail_are_all_scored(make_checks):
+    observed = np.random.default_rng(0).lognormal(4, 1.2, 3000)
+    checks = make_checks(observed, np.zeros((2, 3000)), mean=observed.mean(), sd=observed.std())
+    assert observed.max() > 10 * observed.std() and overall(checks)["wild"] == 0
 
 
 def test_the_log_score_is_the_log_of_the_mean_density(make_checks):

@@ -13,21 +13,28 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
+_SCRATCH = ".partial-"
 # What a spreadsheet would run as a formula. A signed number is only a number.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")
 
 
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path to write; it replaces `path` only if the block ends without an error."""
+    """Yield a scratch path to write; it replaces `path` only if the block ends without an error, which names `path`."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
-        scratch = Path(folder) / target.name
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(target)
+    try:
+        with TemporaryDirectory(dir=target.parent, prefix=_SCRATCH) as folder:
+            scratch = Path(folder) / target.name
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            scratch.replace(target)
+    except OSError as error:
+        # A failed write names no file, and a failed open the scratch one.
+        if error.errno and (error.filename is None or _SCRATCH in str(error.filename)):
+            raise OSError(error.errno, os.strerror(error.errno), str(target)) from error
+        raise
 
 
 def write_csv(frame: "pd.DataFrame", path: PathLike) -> None:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from pyro_ehr.cli.messages import complain
+from pyro_ehr.cli.messages import complain, is_out_of_memory
 from pyro_ehr.cli.parser import build_parser
 from pyro_ehr.errors import PyroEHRError
 
@@ -30,11 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes once more as it exits, and would report that failure too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
-    except (PyroEHRError, OSError) as error:
-        complain("error", error)
-        return FAILED
-    except MemoryError:
-        complain("error", "out of memory; use fewer stays, a shorter --window or a longer --step")
+    except Exception as error:
+        if is_out_of_memory(error):
+            complain("error", "out of memory; use fewer stays, a shorter --window or a longer --step")
+        elif isinstance(error, PyroEHRError | OSError):
+            complain("error", error)
+        else:
+            raise
         return FAILED
     except KeyboardInterrupt:
         complain("error", "interrupted")

@@ -6,6 +6,7 @@ import shlex
 import sys
 
 from pyro_ehr.cli.data_options import OPTIONS, flag
+from pyro_ehr.errors import PyroEHRError
 
 # Advice that has no option of the same name.
 _PHRASES = {
@@ -25,6 +26,10 @@ _PHRASES = {
     "write cohort.select(cohort.labels.notna()) and the rest apart": "pass --no-labels",
     "the fraction to split off": "--validation",
 }
+# torch, the C++ library and the loader each report this as an error of another kind.
+_NO_MEMORY = re.compile(
+    r"(?i)out of memory|(?:can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED|failed to map segment"
+)
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LITERAL = rf"{_TEXT}|\[(?:(?:{_TEXT}),? ?)*\]|\{{(?:{_TEXT}): (?:{_TEXT}|\d)\}}|\d+"
 _NAMES = "|".join([*OPTIONS, "step", "device"])
@@ -48,6 +53,16 @@ def _as_option(name: str, literal: str | None) -> str:
     dashed = [f"{flag(name)}={word}" for word in words if word.startswith("-")]
     plain = [word for word in words if not word.startswith("-")]
     return " ".join([flag(name), *plain, *dashed] if plain or not dashed else dashed)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that caused it, is a failure to get memory on any device."""
+    if error is None:
+        return False
+    # Our own messages quote the user's text.
+    foreign = not isinstance(error, PyroEHRError) and not getattr(error, "filename", None)
+    says_so = foreign and _NO_MEMORY.search(str(error)) is not None
+    return isinstance(error, MemoryError) or says_so or is_out_of_memory(error.__cause__)
 
 
 def one_line(text: str) -> str:

@@ -1,10 +1,12 @@
 """Mistakes get one line, in the command line's own terms."""
 
 import ast
+import resource
 import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 import pyro_ehr
 from pyro_ehr.cli import fit
@@ -97,6 +99,34 @@ def test_the_advice_in_an_error_can_be_pasted(fails, succeeds, table, advice):
 )
 def test_the_users_own_text_is_not_rewritten(text):
     assert in_options(text) == text
+
+
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)])
+def test_running_out_of_memory(fails, monkeypatch, allocate):
+    monkeypatch.setattr(fit, "train", lambda *_: allocate())
+    assert "out of memory; use fewer stays" in fails(f"{FIT} --out new.zip")
+
+
+def test_a_gpu_out_of_memory_is_told_from_a_fault(fails, monkeypatch):
+    def train(*_):
+        raise errors.pop()
+
+    errors = [RuntimeError("shapes differ"), torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")]
+    monkeypatch.setattr(fit, "train", train)
+    assert "out of memory; use fewer stays" in fails(f"{FIT} --out new.zip")
+    with pytest.raises(RuntimeError, match="shapes differ"):
+        fails(f"{FIT} --out new.zip")
+
+
+@pytest.mark.parametrize(("command", "name"), [("predict", "risk.csv"), ("impute", "all.csv"), ("impute", "all.nc")])
+def test_a_write_that_finds_no_room_names_its_file(fails, command, name):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        message = fails(f"{command} model.zip events.csv @columns.txt --out {name}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert message == f"pyro-ehr: error: {name}: File too large\n"
 
 
 def test_a_name_cannot_break_the_line_or_steer_the_terminal(fails):

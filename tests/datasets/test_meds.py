@@ -156,6 +156,13 @@ def test_a_dated_death_belongs_to_that_days_last_admission(tmp_path):
     assert read_meds(path, window="6h").labels.tolist() == [0, 1]
 
 
+def test_a_dated_discharge_on_the_day_of_admission_ends_the_stay(tmp_path):
+    events = [(1, 8, "HOSPITAL_ADMISSION"), (1, 0, "HOSPITAL_DISCHARGE"), (1, 900, "MEDS_DEATH")]
+    events += [(2, 8, "HOSPITAL_ADMISSION"), (2, 30, "HOSPITAL_DISCHARGE")]
+    cohort = read_meds(flat_export(tmp_path, *[(*event, None) for event in events]), window="20h")
+    assert cohort.patients.tolist() == [2] and cohort.notes["stays that ended within the window"] == 1
+
+
 def test_events_that_have_only_a_date_are_known_when_it_ends(tmp_path):
     path = flat_export(
         tmp_path,

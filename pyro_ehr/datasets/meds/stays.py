@@ -65,9 +65,8 @@ def admissions(milestones: pd.DataFrame, start: str, end: str, window: float) ->
     ends = ends.groupby(["end", "subject_id"], as_index=False).any()
     deaths = times(DEATH, "death").drop(columns="code")
     # A death that has only a date may lie as late as the end of that day.
-    deaths["latest"] = timed_by(
-        deaths["death"].to_numpy(), day_of(deaths["death"].to_numpy()) + MICROSECONDS_PER_DAY - 1
-    )
+    dated = deaths["death"] == day_of(deaths["death"].to_numpy())
+    deaths["latest"] = deaths["death"] + dated * (MICROSECONDS_PER_DAY - 1)
 
     stays = starts
     for rows, name in [(ends, "end"), (deaths, "latest"), (starts.rename(columns={"begin": "next"}), "next")]:
@@ -78,17 +77,12 @@ def admissions(milestones: pd.DataFrame, start: str, end: str, window: float) ->
     stays.loc[stays["latest"] > stays["next"], "death"] = np.nan
     begin, left, death = stays["begin"].to_numpy(), stays["end"].to_numpy(), _death_in_stay(stays)
     # A discharge that has only the admission's date seems to come before it.
-    day_case = pd.MultiIndex.from_arrays([day_of(begin), stays["subject_id"]]).isin(
-        ends.set_index(["end", "subject_id"]).index
-    )
-    left = np.where(np.isnan(left) & day_case, begin, left)
+    first_day = pd.MultiIndex.from_arrays([day_of(begin), stays["subject_id"]])
+    day_case = np.isnan(left) & first_day.isin(pd.MultiIndex.from_frame(ends[["end", "subject_id"]]))
+    last = np.select([day_case, np.isnan(death)], [begin, left], np.maximum(death, begin))
     return (
         stays[["subject_id", "begin"]]
-        .assign(
-            length=np.maximum(np.where(np.isnan(death) | (left == begin), left, death) - begin, 0)
-            / MICROSECONDS_PER_HOUR,
-            death=(death - begin) / MICROSECONDS_PER_HOUR,
-        )
+        .assign(length=(last - begin) / MICROSECONDS_PER_HOUR, death=(death - begin) / MICROSECONDS_PER_HOUR)
         .set_axis(stay_ids(stays["subject_id"], begin + round(window * MICROSECONDS_PER_HOUR)))
     )
 

@@ -1,6 +1,7 @@
 """The library's messages as single lines that name options where they named Python arguments."""
 
 import ast
+import errno
 import re
 import shlex
 import sys
@@ -76,5 +77,7 @@ def say(text: str) -> None:
 
 def complain(kind: str, problem: object) -> None:
     if isinstance(problem, OSError) and problem.strerror:
-        problem = f"{problem.filename}: {problem.strerror}" if problem.filename else problem.strerror
+        # Files are written through `atomic_path`, which names them.
+        place = problem.filename or ("standard output" if problem.errno == errno.ENOSPC else None)
+        problem = f"{place}: {problem.strerror}" if place else problem.strerror
     print(one_line(f"pyro-ehr: {kind}: {in_options(str(problem))}"), file=sys.stderr)

@@ -1,6 +1,7 @@
 """Mistakes get one line, in the command line's own terms."""
 
 import ast
+import errno
 import resource
 import shlex
 from pathlib import Path
@@ -127,6 +128,15 @@ def test_a_write_that_finds_no_room_names_its_file(fails, command, name):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert message == f"pyro-ehr: error: {name}: File too large\n"
+
+
+def test_a_full_standard_output_is_named(fails, monkeypatch):
+    def write(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stdout.write", write)
+        assert "standard output: No space left" in fails("describe events.csv @columns.txt --window 6h")
 
 
 def test_a_name_cannot_break_the_line_or_steer_the_terminal(fails):

@@ -1,11 +1,13 @@
 """The library's messages as single lines that name options where they named Python arguments."""
 
 import ast
+import errno
 import re
 import shlex
 import sys
 
 from pyro_ehr.cli.data_options import OPTIONS, flag
+from pyro_ehr.errors import PyroEHRError
 
 # Advice that has no option of the same name.
 _PHRASES = {
@@ -25,6 +27,10 @@ _PHRASES = {
     "write cohort.select(cohort.labels.notna()) and the rest apart": "pass --no-labels",
     "the fraction to split off": "--validation",
 }
+# torch, the C++ library and the loader each report this as an error of another kind.
+_NO_MEMORY = re.compile(
+    r"(?i)out of memory|(?:can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED|failed to map segment"
+)
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LITERAL = rf"{_TEXT}|\[(?:(?:{_TEXT}),? ?)*\]|\{{(?:{_TEXT}): (?:{_TEXT}|\d)\}}|\d+"
 _NAMES = "|".join([*OPTIONS, "step", "device"])
@@ -50,6 +56,16 @@ def _as_option(name: str, literal: str | None) -> str:
     return " ".join([flag(name), *plain, *dashed] if plain or not dashed else dashed)
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that caused it, is a failure to get memory on any device."""
+    if error is None:
+        return False
+    # Our own messages quote the user's text.
+    foreign = not isinstance(error, PyroEHRError) and not getattr(error, "filename", None)
+    says_so = foreign and _NO_MEMORY.search(str(error)) is not None
+    return isinstance(error, MemoryError) or says_so or is_out_of_memory(error.__cause__)
+
+
 def one_line(text: str) -> str:
     """A name from a file must not be able to steer the terminal."""
     return "".join(char if char.isprintable() else "?" for char in " ".join(text.splitlines()))
@@ -61,5 +77,7 @@ def say(text: str) -> None:
 
 def complain(kind: str, problem: object) -> None:
     if isinstance(problem, OSError) and problem.strerror:
-        problem = f"{problem.filename}: {problem.strerror}" if problem.filename else problem.strerror
+        # Files are written through `atomic_path`, which names them.
+        place = problem.filename or ("standard output" if problem.errno == errno.ENOSPC else None)
+        problem = f"{place}: {problem.strerror}" if place else problem.strerror
     print(one_line(f"pyro-ehr: {kind}: {in_options(str(problem))}"), file=sys.stderr)

@@ -86,7 +86,10 @@ GROUPS = {
         "decimal": _one("MARK", "the decimal mark: . or ,"),
         "day_first": Option(TABLE, {"action": BooleanOptionalAction, "help": "whether 03/04/2021 is 3 April"}),
         "date_format": _one("LAYOUT", "such as %%Y%%m%%d%%H%%M, or 'excel' for a spreadsheet's day numbers"),
-        "time_unit": _one("UNIT", "of times that are plain numbers: s, min, h or d (default: h)"),
+        "time_unit": _one(
+            "UNIT",
+            "of times that are plain numbers: s, min, h, d, w, mo or y (default: by name, or h)",
+        ),
         "time_zone": _one("ZONE", "of dates that have no offset, such as Europe/Paris"),
         "clock_change": _one("WHICH", "'earlier' or 'later', for a time that the zone's clocks repeat or skip"),
         "label_values": _many("TEXT=0|1|none", "what other labels mean, as in died=1 home=0", type=_label_value),

@@ -14,7 +14,8 @@ Duration = str | float | timedelta | np.timedelta64
 
 # Times come from divisions such as 6 / 60, so one on a step's edge can land a rounding error past it.
 TOLERANCE = 1e-9
-MAX_HOURS = 5 * 365 * 24
+YEAR_HOURS = 365.25 * 24
+MAX_HOURS = 5 * YEAR_HOURS
 
 _UNIT_SECONDS = {
     spelling: seconds
@@ -25,6 +26,8 @@ _UNIT_SECONDS = {
         ("h hr hrs hour hours", 3600),
         ("d day days", 86400),
         ("w week weeks", 604800),
+        ("mo month months", YEAR_HOURS / 12 * 3600),
+        ("y yr yrs year years", YEAR_HOURS * 3600),
     ]
     for spelling in spellings.split()
 }
@@ -32,7 +35,7 @@ _TERM = r"(\d+(?:\.\d+)?|\.\d+) ?([a-z]+),? ?"
 _DURATION = re.compile(
     rf"(?P<sign>-?)(?P<terms>(?:{_TERM})*)(?P<plus>\+?)(?P<clock>\d+:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?)?"
 )
-_ISO_DURATION = re.compile(r"(-?)p(\d+[dw])?(?:t(.+))?")
+_ISO_DURATION = re.compile(r"(-?)p(\d+[dwy])?(?:t(.+))?")
 
 
 def parse_hours(text: str) -> float:
@@ -74,11 +77,13 @@ def step_index(hours: ArrayLike, step: float) -> NDArray[np.int64]:
     return np.maximum(np.ceil(np.asarray(hours) / step - TOLERANCE).astype(np.int64) - 1, 0)
 
 
-def require_plausible_lengths(hours: NDArray[np.float64], stay: NDArray, stays: pd.Index) -> None:
+def require_plausible_lengths(
+    hours: NDArray[np.float64], stay: NDArray, stays: pd.Index, advice: str = "look for a mistyped date"
+) -> None:
     """Refuse a stay that lasts for years. `stay` gives the position in `stays` of each of `hours`."""
     if (hours > MAX_HOURS).any():
         longest = np.nanargmax(hours)
         raise LimitError(
             f"stay {stays[stay[longest]]} is {hours[longest] / 24 / 365:,.1f} years long and the limit is "
-            f"{MAX_HOURS // 24 // 365}; look for a mistyped date"
+            f"{MAX_HOURS / YEAR_HOURS:g}; {advice}"
         )

@@ -61,7 +61,7 @@ def test_a_hospital_export(folder):
 
 
 def test_pairs_units_and_a_file_of_infusions(folder):
-    Path("labs.csv").write_text("stay,time,feature,value,units\n1,1,BP,120/80,\n1,1,Glucose,5,mM\n1,1,Bed,7,\n")
+    Path("labs.csv").write_text("stay,time,feature,value,units\n1,1,BP,120/80,\n1,1,Glucose,5,mM\n1,1,Bed,7,\n1,2,BP,110/70,\n")
     Path("meds.csv").write_text("stay,Drug,From,To\n1,insulin,1,1.5\n")
     cohort = described(
         "labs.csv --pairs BP=SBP/DBP --by-unit Glucose --drop Bed --window 6h "
@@ -85,6 +85,13 @@ def test_sheets_and_columns_of_a_wide_workbook(folder):
     assert cohort.treatments.time.tolist() == [2]
 
 
+def test_stays_under_way_are_scored_up_to_their_last_record(succeeds):
+    for name, rows in [("events", "time <= 3"), ("stays", "stay >= 0")]:
+        pd.read_csv(f"{name}.csv").query(rows).to_csv(f"now_{name}.csv", index=False)
+    succeeds("predict model.zip now_events.csv --static now_stays.csv --drop left --trajectory --out risks.csv")
+    assert pd.read_csv("risks.csv")["time"].max() == 3
+
+
 def test_describe_prints_the_cohort(succeeds, cohort):
     assert succeeds("describe events.csv @columns.txt --window 6h") == f"{cohort.describe()}\n"
 
@@ -106,7 +113,7 @@ def test_labels_that_are_left_out_do_not_become_a_feature(folder, options):
         (
             "tongji-covid19/time_series_375_prerpocess_en.xlsx --stay PATIENT_ID --time RE_DATE --label outcome "
             "--start 'Admission time' --end 'Discharge time' --static age gender --window 72h",
-            "375 labelled; 174 events",
+            "375 stays",
         ),
     ],
 )

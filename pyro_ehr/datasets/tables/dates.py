@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pyro_ehr.datasets.tables.numbers import read_numbers
-from pyro_ehr.datasets.tables.table import Column
+from pyro_ehr.datasets.tables.table import Column, mask
 from pyro_ehr.datasets.tables.text import clean
 
 DAY = 86400
@@ -32,11 +32,14 @@ _CLOCK = re.compile(
 
 @dataclass(frozen=True)
 class Instants:
-    """Seconds since 1970, NaN for missing. They are in UTC if `zoned`, and else on an unknown local clock."""
+    """Seconds since 1970, NaN for missing. They are in UTC if `zoned`, and else on an unknown local clock.
+
+    Those that are `bare` had no time of day, and are at the start of their day.
+    """
 
     seconds: NDArray[np.float64]
     zoned: bool
-    days_only: bool
+    bare: NDArray[np.bool_]
 
 
 def holds_dates(column: Column) -> bool:
@@ -48,6 +51,7 @@ def holds_dates(column: Column) -> bool:
 
 def read_dates(column: Column) -> Instants:
     reading = column.reading
+    column = _without_missing(column)
     if reading.date_format == "excel" and not holds_dates(column):
         serial = read_numbers(column)
         _require_readable(column, column.codes[serial.text] if serial.text.any() else [])
@@ -66,6 +70,15 @@ def read_dates(column: Column) -> Instants:
     unread = np.flatnonzero(np.isnan(seconds))
     _require_readable(column, [code for code in unread.tolist() if not reading.is_missing(_cell(column, code))])
     return _localised(column, seconds[column.codes], zoned[column.codes])
+
+
+def _without_missing(column: Column) -> Column:
+    """`missing=` may name a date, such as the 9999-12-31 of a stay that has not ended."""
+    dates = [word for word in column.reading.missing if re.match(_STAMP, word)]
+    if not dates:
+        return column
+    absent = np.array([text in dates or text.partition(" ")[0] in dates for text in column.texts], bool)
+    return column.only(~absent[column.codes])
 
 
 def _cell(column: Column, code: int) -> str:
@@ -104,7 +117,7 @@ def _by_parts(column: Column) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
 
 
 def _day_first(column: Column, dates: list[str]) -> bool:
-    """Settle dates such as 03/04/2021 by a day past the 12th in their column, or else in their table."""
+    """Settle dates such as 03/04/2021 by a day past the 12th in their column, or else in another that is in use."""
     if column.reading.day_first is not None:
         return column.reading.day_first
     pairs = _leading_pairs(dates)
@@ -112,9 +125,8 @@ def _day_first(column: Column, dates: list[str]) -> bool:
     if not doubtful:
         return True
     if max(map(max, pairs.values())) <= 12:
-        for other in column.table.columns:
-            if other.is_text and holds_dates(other):
-                pairs |= _leading_pairs(_parts(other)[0].dictionary.to_pylist())
+        for other in filter(holds_dates, column.witnesses()):
+            pairs |= _leading_pairs(_parts(other)[0].dictionary.to_pylist())
     day_first, month_first = ([text for text, pair in pairs.items() if pair[side] > 12] for side in (0, 1))
     if day_first and month_first:
         raise column.error(f"{day_first[0]!r} and {month_first[0]!r} put the day and the month in different orders")
@@ -159,18 +171,39 @@ def _clock(text: str) -> tuple[float, bool]:
     return hours * 3600 + seconds - offset, bool(utc or sign)
 
 
+def _bare_dates(column: Column, seconds: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """The rows that have a date and no time of day, whether that is left out or filled in as midnight."""
+    clock = seconds - np.floor(seconds / DAY) * DAY
+    midnight = clock == 0
+    if not midnight.any():
+        return midnight
+    minutes = np.bincount((clock[clock > 0] // 60).astype(int), minlength=24 * 60)
+    clockless = np.zeros(len(seconds), bool)
+    if column.is_text:
+        clockless[midnight] = ~mask(column.array.filter(midnight), "(?s).*:.*")
+    if not minutes.any() and (not column.is_text or clockless.any()):
+        return midnight
+    # Databases fill in midnight, which is then far commoner than any other time, and on day after day.
+    if midnight.sum() > 2 * minutes.max() + 2 and len(np.unique(seconds[midnight])) > 2:
+        return midnight
+    # A layout or a day number cannot omit midnight. R does, so that hourly rows have every hour but that one.
+    if column.reading.date_format is not None or (minutes[60::60].all() and (clockless == midnight).all()):
+        return np.zeros(len(seconds), bool)
+    return clockless
+
+
 def _localised(column: Column, seconds: NDArray, zoned: NDArray | np.bool_) -> Instants:
     """Move the times that have no offset from `time_zone` to UTC."""
     reading, known = column.reading, ~np.isnan(seconds)
     local = known & ~zoned
-    days_only = not (seconds % DAY > 0).any() and not any(":" in text for text in column.texts)
+    bare = _bare_dates(column, seconds)
     if not local.any():
-        return Instants(seconds, True, days_only)
+        return Instants(seconds, True, bare)
     if reading.time_zone is None:
         if (known & zoned).any():
             example = _cell(column, column.codes[local.argmax()])
             raise column.error(f"some times have an offset and {example!r} has none; give its zone with time_zone=")
-        return Instants(seconds, False, days_only)
+        return Instants(seconds, False, bare)
     wall = pd.DatetimeIndex(np.floor(seconds[local]).astype(np.int64).astype("datetime64[s]"))
     first = "NaT" if reading.clock_change is None else np.full(len(wall), reading.clock_change == "earlier")
     skipped = {None: "NaT", "earlier": "shift_backward", "later": "shift_forward"}[reading.clock_change]
@@ -182,4 +215,4 @@ def _localised(column: Column, seconds: NDArray, zoned: NDArray | np.bool_) -> I
         )
     seconds = seconds.copy()
     seconds[local] += (moments.tz_convert(None) - wall).total_seconds()
-    return Instants(seconds, True, days_only)
+    return Instants(seconds, True, bare)

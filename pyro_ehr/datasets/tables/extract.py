@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pyro_ehr.datasets.tables.plausibility import refuse_times_of_day
 from pyro_ehr.datasets.tables.reading import Reading, require_choice
 from pyro_ehr.datasets.tables.rows import Rows, identify
 from pyro_ehr.datasets.tables.sources import load
@@ -24,10 +25,11 @@ class Extract:
         stay: str,
         time: str | Sequence[str],
         treatment_start: str | None,
+        patient: str | None,
         sheet: str | Mapping[str, str] | None,
         reading: Reading,
     ) -> None:
-        self.reading, self._stay = reading, stay
+        self.reading, self._stay, self._patient = reading, stay, patient
         if len(as_names(time)) not in (1, 2):
             raise SettingError(f"time={time!r} must name one column, or a column of dates and one of times of day")
         # For each timed table, the argument that names its times, and their columns.
@@ -56,7 +58,7 @@ class Extract:
             argument, names = self._times[role]
             needed[argument] = names[0]
         table = load(source, role, needed, self.reading, self._sheets.get(role))
-        rows = identify(table, self._stay, role, self.events.stays if self.tables else None)
+        rows = identify(table, self._stay, role, self._patient, self.events.stays if self.tables else None)
         if role != "treatments" and not len(rows.stay):
             raise DataError(f"{table.source} has no rows with a stay id")
         self.put(role, rows)
@@ -83,7 +85,12 @@ class Extract:
     def times(self, role: str) -> Times:
         argument, names = self._times[role]
         columns = [self.claim(self.tables[role], name, argument) for name in names]
-        return read_times(columns[0] if len(columns) == 1 else joined(*columns))
+        return self.read_times(self.tables[role], columns[0] if len(columns) == 1 else joined(*columns))
+
+    def read_times(self, rows: Rows, column: Column) -> Times:
+        times = read_times(column)
+        refuse_times_of_day(times, rows, self.unclaimed(rows))
+        return times
 
     def claim(self, rows: Rows, name: str, argument: str) -> Column:
         column = rows.table.require(name, argument)

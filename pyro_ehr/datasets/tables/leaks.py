@@ -1,6 +1,5 @@
 """Keeping what is only known afterwards out of the inputs, when the user has not listed them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,16 +8,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pyro_ehr.datasets.tables.dates import holds_dates
+from pyro_ehr.datasets.tables.names import is_identifier, is_outcome
 from pyro_ehr.datasets.tables.table import Column
-from pyro_ehr.datasets.tables.text import match, words
+from pyro_ehr.datasets.tables.text import key, match
 
-_OUTCOME = re.compile(
-    r"\b(outcomes?|labels?|death\w*|died|deceased|mortality|surviv\w*|alive|dod|disch\w*|disposition|readmi\w*"
-    r"|(icu|hosp)?los|length ?of ?stay|stay (length|duration)|out ?time|expire flag|follow ?up"
-    r"|(icu|hospital|hosp) (free )?days|(time|days|hours) (to|until) \w+)\b"
-    r"|^(y|target|event|status|vital status|end( time| date)?|(is |hospital )?(dead|expired))$"
-)
-_IDENTIFIER = re.compile(r"\b(id|mrn)$|^(unnamed \d+|index|index level \d+|row|row number)$")
 _DROPPED = "left out as asked"
 # Fewer stays than these can agree with their labels by chance.
 _MIN_STAYS, _MIN_EVENTS, _MAX_LEVELS = 20, 5, 6
@@ -43,9 +36,9 @@ class Screen:
     def objection(self, name: str) -> str | None:
         if match(name, self.drop):
             return _DROPPED
-        if _OUTCOME.search(words(name)) or match(name, [self.label_name or ""]):
+        if is_outcome(name) or match(name, [self.label_name or ""]):
             return "named like an outcome"
-        return "named like an id" if _IDENTIFIER.search(words(name)) else None
+        return "named like an id" if is_identifier(name) else None
 
     def refuses_name(self, column: Column) -> bool:
         if (reason := self.objection(column.name)) == _DROPPED:
@@ -59,6 +52,13 @@ class Screen:
             column.leave_out("dates")
             return True
         return self.refuses_name(column)
+
+    def admitted(self, columns: Sequence[Column]) -> list[Column]:
+        """The columns that are not refused, which from now on are in use."""
+        columns = [column for column in columns if not self.refuses_column(column)]
+        for column in columns:
+            column.reading.in_use.add(key(column.name))
+        return columns
 
     def refuses_values(self, column: Column, stay: NDArray, values: NDArray) -> bool:
         """Turn away a copy or a recoding of the label: a few levels, each of which occurs with one label only."""

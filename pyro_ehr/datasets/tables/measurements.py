@@ -15,6 +15,7 @@ from pyro_ehr.datasets.tables.series import Entries, Long
 from pyro_ehr.datasets.tables.splitting import pairs_hint
 from pyro_ehr.datasets.tables.table import Column
 from pyro_ehr.datasets.tables.text import YES_NO, words
+from pyro_ehr.datasets.tables.units import is_unit_of
 from pyro_ehr.errors import DataError
 
 _LONG_HEADERS = {"feature", "variable", "parameter", "itemid", "item id", "value", "valuenum", "numeric value"}
@@ -32,8 +33,10 @@ def long_measurements(long: Long, features: Sequence[str] | None, others: Sequen
         for name in sorted(set(names) - set(long.names)):
             note(f"{name!r} is in features= but on no row")
     series = np.append(pd.Index(names, dtype=object).get_indexer(long.names), -1).astype(np.int32)[long.series]
-    numbers = read_values(long.values)
-    used, value = series >= 0, numbers.value
+    used = series >= 0
+    # The cells of other features must not settle what a comma does.
+    numbers = read_values(long.values if used.all() else long.values.only(used))
+    value = numbers.value
     if (worded := np.unique(series[numbers.text & used])).size:
         value = value.copy()
         for name in (names[number] for number in worded):
@@ -61,9 +64,7 @@ def screened_measurements(rows: Rows, columns: Sequence[Column], screen: Screen)
         if words(column.name) in _LONG_HEADERS:
             raise _looks_long(column)
     parts, worded = {}, []
-    for column in columns:
-        if screen.refuses_column(column):
-            continue
+    for column in screen.admitted(columns):
         numbers = read_values(column)
         if numbers.text.any() and np.isnan(with_words(column, numbers, YES_NO).value).all():
             column.leave_out(f"text{pairs_hint(column)}")
@@ -75,7 +76,7 @@ def screened_measurements(rows: Rows, columns: Sequence[Column], screen: Screen)
         row, value = _present(values)
         if not screen.refuses_values(column, rows.stay[row], value):
             parts[column.name] = row, value
-    if len(parts) == 1 and worded:
+    if len(parts) == 1 and (worded := [other for other in worded if not is_unit_of(other.name, *parts)]):
         raise _looks_long(worded[0])
     return Entries.stacked(parts)
 

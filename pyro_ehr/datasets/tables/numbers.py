@@ -1,6 +1,7 @@
 """Cells to numbers: decimal marks, thousands, assay bounds, and yes or no."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -93,31 +94,34 @@ def _bare(cell: str) -> tuple[str, bool]:
     return text[bound.end() if bound else 0 :], bound is not None
 
 
-def _marks(cells: pa.Array | pa.ChunkedArray) -> tuple[set[str], set[str]]:
-    """The marks that these cells show, beyond doubt, to be decimal, and to separate thousands."""
+def _marks(cells: pa.Array | pa.ChunkedArray) -> tuple[Counter[str], Counter[str]]:
+    """How many of these cells show, beyond doubt, each mark to be decimal, and to separate thousands."""
     cells = pc.utf8_trim(cells, " <>=+-")
-    decimal, thousands = set(), set()
+    decimal, thousands = Counter[str](), Counter[str]()
     for mark, other in (".,", ",."):
         whole = rf"[1-9][0-9]{{0,2}}(?:[{other} '\x{{a0}}\x{{202f}}][0-9]{{3}})+"
-        if (mask(cells, f"(?:[0-9]*|{whole})[{mark}][0-9]+") & ~mask(cells, _AMBIGUOUS)).any():
-            decimal.add(mark)
-        if mask(cells, f"[1-9][0-9]{{0,2}}(?:[{mark}][0-9]{{3}})+(?:[{mark}][0-9]{{3}}|[{other}][0-9]+)").any():
-            thousands.add(mark)
-    return decimal, thousands
+        decimal[mark] = (mask(cells, f"(?:[0-9]*|{whole})[{mark}][0-9]+") & ~mask(cells, _AMBIGUOUS)).sum()
+        grouped = f"[1-9][0-9]{{0,2}}(?:[{mark}][0-9]{{3}})+(?:[{mark}][0-9]{{3}}|[{other}][0-9]+)"
+        thousands[mark] = mask(cells, grouped).sum()
+    return +decimal, +thousands
 
 
 def _is_decimal_mark(column: Column, number: str) -> bool:
-    """Settle a number such as 1,234 by how its column, or else its table, uses that mark."""
+    """Settle a number such as 1,234 by how its column, or else the other columns of numbers in use, use that mark."""
     mark = number[-4]
     if column.reading.decimal is not None:
         return mark == column.reading.decimal
-    decimal: set[str] = set()
-    thousands: set[str] = set()
-    for columns in ([column], column.table.columns):
+    decimal, thousands = Counter[str](), Counter[str]()
+    other_mark = "." if mark == "," else ","
+    for columns in ([column], filter(_holds_numbers, column.witnesses())):
         for found in (_marks(other.distinct) for other in columns if other.is_text):
-            decimal, thousands = decimal | found[0], thousands | found[1]
-        if (mark in decimal) != (mark in thousands):
-            return mark in decimal
+            decimal, thousands = decimal + found[0], thousands + found[1]
+        if decimal[mark] > decimal[other_mark] and not thousands[mark]:
+            return True
+        if thousands[mark] and not decimal[mark]:
+            return False
+        if decimal[other_mark]:
+            break
     # Semicolons are how spreadsheets save where the comma is the decimal mark.
     if mark == "." and not thousands and "," not in decimal and column.table.separator != ";":
         return True
@@ -125,3 +129,8 @@ def _is_decimal_mark(column: Column, number: str) -> bool:
         f"{number!r} may be {number.replace(mark, '')} or the fraction {number.replace(mark, '.')}; "
         "say which mark is decimal with decimal='.' or decimal=','"
     )
+
+
+def _holds_numbers(column: Column) -> bool:
+    cells = column.first_cells()
+    return 2 * sum(bool(re.fullmatch(r"[-+\d., ']+", _bare(cell)[0])) for cell in cells) > len(cells)

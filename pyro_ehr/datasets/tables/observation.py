@@ -6,30 +6,59 @@ from numpy.typing import NDArray
 
 from pyro_ehr.data.events import Events
 from pyro_ehr.data.time import TOLERANCE, require_plausible_lengths
+from pyro_ehr.datasets.tables.plausibility import require_plausible_ends, require_plausible_times
 from pyro_ehr.datasets.tables.rows import Rows
 from pyro_ehr.datasets.tables.series import Entries
 from pyro_ehr.datasets.tables.timeline import Timeline, Times
 
 
 class Observation:
-    """The hours for which each stay is observed. `window` is infinite for whole records."""
+    """The hours for which each stay is observed. `window` is infinite for whole records.
 
-    def __init__(self, timeline: Timeline, stays: pd.Index, window: float) -> None:
-        self.timeline, self._stays, self._window, self._ends = timeline, stays, window, timeline.lengths()
-        require_plausible_lengths(self._ends, np.arange(len(stays)), stays)
+    Attributes:
+        placed: the stays that have a start, and do not end before it. Nothing is observed of the others.
+    """
+
+    def __init__(self, timeline: Timeline, stays: pd.Index, window: float, labelled: NDArray[np.bool_]) -> None:
+        self.timeline, self._stays, self.window, self._labelled = timeline, stays, window, labelled
+        self._ends, self._last = timeline.lengths(), np.zeros(len(stays))
+        self.placed = np.ones(len(stays), bool)
+        if timeline.start is not None:
+            self._leave_out(timeline.unstarted, timeline.start, "with no start")
+        if timeline.end is not None:
+            self._leave_out(self._ends < 0, timeline.end, "that end before they start")
+            require_plausible_ends(timeline.end, self._ends, stays)
 
     @property
     def lengths(self) -> NDArray[np.float64]:
-        """NaN for a stay that lasts up to its last row.
+        """Where no end is known, a label shows that the stay is over, and it is taken to have filled the window.
 
-        With a window none does: whether a stay has rows after the window is itself news from after the window.
+        A stay with neither may be under way, so it lasts up to the last of the entries that have been timed so far.
         """
-        return self._ends if np.isinf(self._window) else np.fmin(self._ends, self._window)
+        unended = np.where(self._labelled & np.isfinite(self.window), self.window, self._last)
+        lengths = np.where(np.isnan(self._ends), unended, self._ends).clip(0, self.window)
+        advice = "look for a mistyped date, or keep its first years with window="
+        require_plausible_lengths(lengths, np.arange(len(lengths)), self._stays, advice)
+        return lengths
 
-    def events(self, what: str, entries: Entries, rows: Rows, times: Times) -> Events:
-        """Time the entries, and keep one of each that is observed."""
-        stay = rows.stay[entries.row]
+    @property
+    def last_seen(self) -> NDArray[np.float64]:
+        """The last hour at which each stay is known to go on; NaN if it is known to end inside the window."""
+        ended = np.where(self._ends < self.window - TOLERANCE, np.nan, self._ends)
+        return np.where(self.placed, np.where(np.isnan(self._ends), self._last, ended), np.nan)
+
+    def measurements(self, entries: Entries, rows: Rows) -> Events:
+        times, stay = self.timeline.times, rows.stay[entries.row]
         hours = self.timeline.hours(times, stay, entries.row)
+        require_plausible_times(times, hours, stay, self._stays, self.window)
+        return self._events("measurements", entries, stay, hours)
+
+    def treatments(self, entries: Entries, rows: Rows, times: Times) -> Events:
+        stay = rows.stay[entries.row]
+        return self._events("treatments", entries, stay, self.timeline.hours(times, stay, entries.row))
+
+    def _events(self, what: str, entries: Entries, stay: NDArray, hours: NDArray[np.float64]) -> Events:
+        """Keep one of each entry that is observed."""
         kept = self.covers(what, stay, hours)
         chosen = slice(None) if kept.all() else kept
         events = Events.checked(
@@ -41,18 +70,29 @@ class Observation:
 
     def covers(self, what: str, stay: NDArray, hours: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Which of these times are observed. The others are counted as `what`."""
-        # Before the window cuts them: after a mistyped first date, it would cut all the true rows.
-        require_plausible_lengths(np.where(np.isnan(self._ends)[stay], hours, 0), stay, self._stays)
+        np.fmax.at(self._last, stay, hours)
         kept = np.ones(len(hours), bool)
         for reason, wrong in [
+            ("of stays that are left out", ~self.placed[stay]),
             ("with no time", np.isnan(hours)),
             ("before the start of their stay", hours < 0),
             ("after the end of their stay", hours > (self._ends + TOLERANCE)[stay]),
-            ("after the window", hours > self._window + TOLERANCE),
+            ("after the window", hours > self.window + TOLERANCE),
         ]:
             self._note(f"{what} {reason}", wrong & kept)
             kept &= ~wrong
         return kept
+
+    def _leave_out(self, wrong: NDArray[np.bool_], times: Times, reason: str) -> None:
+        """A few such stays are slips. If most are so, the column is not the one that was meant."""
+        if wrong.mean() > 0.5:
+            argument = "start" if times is self.timeline.start else "end"
+            raise times.column.error(
+                f"{wrong.sum():,} of {len(wrong):,} are stays {reason}, such as {self._stays[wrong.argmax()]}; "
+                f"name the right column with {argument}="
+            )
+        self._note(f"stays {reason}, left out", wrong)
+        self.placed &= ~wrong
 
     def _note(self, reason: str, rows: NDArray[np.bool_]) -> None:
         self.timeline.times.column.reading.note(reason, np.count_nonzero(rows))

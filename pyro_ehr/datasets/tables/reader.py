@@ -1,6 +1,7 @@
 """A cohort from the user's own tables."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,17 @@ from pyro_ehr.data import Cohort
 from pyro_ehr.data.landmark import OUTCOME_CLAUSE
 from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.datasets.tables import roles
+from pyro_ehr.datasets.tables.ends import refuse_telling_silence
 from pyro_ehr.datasets.tables.extract import Extract, as_names
 from pyro_ehr.datasets.tables.labels import read_labels
 from pyro_ehr.datasets.tables.leaks import Screen
 from pyro_ehr.datasets.tables.observation import Observation
 from pyro_ehr.datasets.tables.reading import Reading
 from pyro_ehr.datasets.tables.splitting import split_features
-from pyro_ehr.datasets.tables.text import cell_text
+from pyro_ehr.datasets.tables.text import cell_text, key
 from pyro_ehr.datasets.tables.timeline import Timeline, Times
 from pyro_ehr.datasets.tables.treatments import TreatmentColumns, given, read_treatments
+from pyro_ehr.datasets.tables.units import feature_units
 from pyro_ehr.errors import DataError, SettingError
 
 
@@ -53,7 +56,7 @@ def read_table(
     decimal: str | None = None,
     day_first: bool | None = None,
     date_format: str | None = None,
-    time_unit: str = "h",
+    time_unit: str | None = None,
     time_zone: str | None = None,
     clock_change: str | None = None,
     label_values: Mapping[Any, int | None] | None = None,
@@ -75,18 +78,21 @@ def read_table(
         pairs: features with values such as 120/80, and the names of their parts, as in {"BP": "SBP/DBP"}.
         by_unit: features of a long table that become one for each of their units, as "Glucose [mg/dl]".
         start, end, patient: columns of the events, labels or static table. Dates count from `start`, or else from
-            the stay's first measurement. A stay with no `end` lasts for `window`, or else up to its last row.
+            the stay's first measurement. With no `end`, a labelled stay lasts for `window`, and any other up to its
+            last row.
         window: how long each stay is observed. Labelled data needs it; "all" keeps whole records.
         missing: more spellings of a missing value, such as -1 or "ND".
         encoding: of text files.
         sheet: the events' sheet, or sheets by "events", "labels", "static" and "treatments".
         rename: new names for columns of any table and for features, applied first.
-        keep: names to use although they look like an outcome, an id or a covariate.
+        keep: names to use although they look like an outcome, an id or a covariate. Ids in a column that is
+            listed here differ if they differ in any way, as a1 and A1 do.
         drop: columns and features to leave out, if they are there.
         decimal: "." or ",", to settle numbers such as 1,234.
         day_first: to settle dates such as 03/04/2021.
         date_format: a `strptime` layout, or "excel" for a spreadsheet's day numbers.
-        time_unit: the unit of times that are plain numbers: "s", "min", "h" or "d".
+        time_unit: the unit of times that are plain numbers: "s", "min", "h", "d", "w", "mo" or "y". By default the
+            one in the column's name, or else hours.
         time_zone: the zone of dates that have no offset, so that daylight saving is accounted for.
         clock_change: "earlier" or "later", for a time that the zone's clocks repeat or skip.
         label_values: what labels other than 0, 1, yes and no mean, as in {"died": 1, "home": 0, "moved": None}.
@@ -94,10 +100,24 @@ def read_table(
     """
     span = np.inf if window is None or window == "all" else to_hours(window, "window")
     spellings = [cell_text(word) for word in (missing if pd.api.types.is_list_like(missing) else [missing])]
+    times_named = as_names(time)
+    listed = [names for names in (features, static, treatments) if isinstance(names, str | list | tuple)]
+    in_use = [*times_named, value, start, end, treatment_start, treatment_stop, *chain(*map(as_names, listed))]
     reading = Reading(
-        encoding, spellings, decimal, day_first, date_format, time_unit, time_zone, clock_change, rename or {}
+        encoding=encoding,
+        missing=spellings,
+        decimal=decimal,
+        day_first=day_first,
+        date_format=date_format,
+        time_unit=time_unit,
+        time_zone=time_zone,
+        clock_change=clock_change,
+        rename=rename or {},
+        time_names=times_named,
+        keep=as_names(keep),
+        in_use={key(name) for name in in_use if name},
     )
-    extract = Extract(events, stay, time, treatment_start, sheet, reading)
+    extract = Extract(events, stay, time, treatment_start, patient, sheet, reading)
     split_features(extract, feature, value, pairs or {}, as_names(by_unit))
     rows, stays = extract.events, extract.events.stays
     label_names = extract.names_or_table("labels", labels)
@@ -107,8 +127,8 @@ def read_table(
         raise SettingError("treatment=, treatment_start= and treatment_stop= name columns of a table in treatments=")
     features = None if features is None else list(dict.fromkeys(as_names(features)))
 
-    times = extract.times("events")
     starts, ends = roles.stay_times(extract, start, "start"), roles.stay_times(extract, end, "end")
+    times = extract.times("events")
     patients = roles.patients(extract, patient)
     labelled = roles.label_column(extract, label, label_names)
     outcomes = np.full(len(stays), np.nan) if labelled is None else read_labels(*labelled, label_values, two_labels)
@@ -125,33 +145,39 @@ def read_table(
     static_cells = roles.named_cells(extract, long, static_names, "static")
     marked = given(roles.named_cells(extract, long, treatment_names, "treatments"))
     measured = roles.measurements(extract, long, features, others, screen)
+    units = feature_units(rows, measured, long is not None, screen.drop)
 
-    timeline = Timeline(times, rows.earliest(times.values, measured.row), starts, ends)
-    observation = Observation(timeline, stays, span)
-    measurements = observation.events("measurements", measured, rows, times)
+    timeline = Timeline(times, rows, measured.row, starts, ends)
+    observation = Observation(timeline, stays, span, ~np.isnan(outcomes))
+    measurements = observation.measurements(measured, rows)
     if not len(measurements):
         counts = "; ".join(f"{reason}: {count:,}" for reason, count in reading.notes.items() if count)
         raise DataError(f"{rows.table.source} has no usable measurement" + f" ({counts})" * bool(counts))
     if "treatments" in extract.tables:
         columns = TreatmentColumns(treatment, treatment_stop, feature, value)
-        treated = read_treatments(extract, columns, screen, observation, measurements)
+        treated = read_treatments(extract, columns, screen, observation)
     else:
-        treated = observation.events("treatments", marked, rows, times)
-    covariates = roles.static_table(extract, static_cells, times, timeline, screen)
+        treated = observation.treatments(marked, rows, times)
+    covariates = roles.static_table(extract, static_cells, times, observation, screen)
+    if np.isfinite(span):
+        refuse_telling_silence(measurements, observation.last_seen, outcomes, span, end)
     extract.note_unused()
 
-    return Cohort.from_events(
+    cohort = Cohort.from_events(
         stays,
         measurements,
         treated,
         lengths=observation.lengths,
-        labels=outcomes,
+        labels=np.where(observation.placed, outcomes, np.nan),
         static=covariates,
         patients=patients,
         window=window,
-        population=_population(outcomes, label_name, starts, times),
+        population=_population(outcomes[observation.placed], label_name, starts, times),
         notes=reading.notes,
+        units=units,
+        origin=timeline.origin,
     )
+    return cohort if observation.placed.all() else cohort.select(observation.placed)
 
 
 def _population(outcomes: NDArray[np.float64], label_name: str | None, starts: Times | None, times: Times) -> str:

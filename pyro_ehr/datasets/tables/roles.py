@@ -6,18 +6,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pyro_ehr.data.time import TOLERANCE
 from pyro_ehr.datasets.tables.extract import Extract
 from pyro_ehr.datasets.tables.leaks import Screen
 from pyro_ehr.datasets.tables.measurements import listed_measurements, long_measurements, screened_measurements
-from pyro_ehr.datasets.tables.rows import Rows, id_texts
+from pyro_ehr.datasets.tables.names import is_patient
+from pyro_ehr.datasets.tables.observation import Observation
+from pyro_ehr.datasets.tables.rows import Rows, id_keys, id_texts
 from pyro_ehr.datasets.tables.series import Cells, Entries, Long
-from pyro_ehr.datasets.tables.splitting import unit_column
-from pyro_ehr.datasets.tables.static import covariate, screened_covariates
+from pyro_ehr.datasets.tables.static import FIRST_HOURS, Timing, covariate, screened_covariates
 from pyro_ehr.datasets.tables.table import Column
-from pyro_ehr.datasets.tables.timeline import Timeline, Times, read_times
+from pyro_ehr.datasets.tables.text import match
+from pyro_ehr.datasets.tables.timeline import Times
+from pyro_ehr.datasets.tables.units import unit_column
 from pyro_ehr.errors import SettingError
-
-PATIENT_HEADERS = ("patient", "patient_id", "patient id", "patientid", "subject_id", "mrn")
 
 
 def label_column(extract: Extract, label: str | None, listed: Sequence[str]) -> tuple[Rows, Column] | None:
@@ -37,18 +39,23 @@ def label_column(extract: Extract, label: str | None, listed: Sequence[str]) -> 
 def stay_times(extract: Extract, name: str | None, argument: str) -> Times | None:
     if name is None or (found := extract.locate(name, argument)) is None:
         return None
-    return read_times(found[1]).per_stay(found[0])
+    return extract.read_times(*found).per_stay(found[0])
 
 
 def patients(extract: Extract, name: str | None) -> NDArray[np.object_] | None:
     """A column that is plainly the patient's id is used unasked: without it, splits would part a patient's stays."""
-    names = list(PATIENT_HEADERS) if name is None else [name]
+    tables = [rows.table for role, rows in extract.tables.items() if role != "treatments"]
+    headers = {other for table in tables for other in table.names if is_patient(other)}
+    names = sorted(headers, key=lambda other: (other.lower() == "mrn", other.lower())) if name is None else [name]
     names = [other for other in names if extract.events.table.find(other) is not extract.events.ids]
     found = next(filter(None, (extract.locate(other, "patient", required=name is not None) for other in names)), None)
     if found is None:
         return None
     rows, column = found
-    codes, ids = pd.factorize(np.array([text or None for text in id_texts(column)], object))
+    texts = id_texts(column)
+    keys = id_keys(column, texts)
+    spellings = {own: text for text, own in sorted(zip(texts, keys, strict=True), reverse=True) if text}
+    codes, ids = pd.factorize(np.array([spellings.get(own) for own in keys], object))
     chosen = rows.per_stay(column, np.where(codes < 0, np.nan, codes)[column.codes], "a stay has one patient")
     return np.array([*ids, None], object)[np.nan_to_num(chosen, nan=-1).astype(int)]
 
@@ -59,8 +66,8 @@ def long_layout(extract: Extract, feature: str, value: str, listed: Sequence[str
     if not extract.is_long(feature, value):
         return None
     long = Long(extract.claim(events, feature, "feature"), extract.claim(events, value, "value"), listed)
-    if units := unit_column(events.table):
-        long.note_mixed_units(units)
+    if (units := unit_column(events.table)) and not match(units.name, listed):
+        extract.claim(events, units.name, "by_unit")
     return long
 
 
@@ -86,16 +93,30 @@ def measurements(
 
 
 def static_table(
-    extract: Extract, listed: dict[str, Cells], times: Times, timeline: Timeline, screen: Screen
+    extract: Extract, listed: dict[str, Cells], times: Times, observation: Observation, screen: Screen
 ) -> pd.DataFrame:
     """What first appears after a stay's opening row was not known at time 0."""
     events = extract.events
     if rows := extract.tables.get("static"):
+        _refuse_late_rows(extract, rows, observation, screen)
         return pd.DataFrame(screened_covariates(rows, extract.claim_rest(rows, "static"), screen), events.stays)
     if not listed:
         return pd.DataFrame(index=events.stays)
-    hours = timeline.hours(times, events.stay)
-    early = np.isnan(hours) | (hours <= 0) | (hours == events.extremes(hours)[0][events.stay])
-    if events.opening is not None:
-        early |= events.opening
-    return pd.DataFrame({name: covariate(events, cells, early) for name, cells in listed.items()}, events.stays)
+    hours = observation.timeline.hours(times, events.stay)
+    first = hours == events.extremes(hours)[0][events.stay]
+    timing = Timing(hours, first, hours <= observation.lengths[events.stay] + TOLERANCE)
+    return pd.DataFrame({name: covariate(events, cells, timing) for name, cells in listed.items()}, events.stays)
+
+
+def _refuse_late_rows(extract: Extract, rows: Rows, observation: Observation, screen: Screen) -> None:
+    """A static table with the events' column of times may date its rows by it, or hold the time of the outcome."""
+    name = extract.reading.time_names[0]
+    column = rows.table.find(name)
+    if column is None or column not in extract.unclaimed(rows) or match(name, screen.drop):
+        return
+    hours = observation.timeline.hours(extract.read_times(rows, extract.claim(rows, name, "time")), rows.stay)
+    if (late := hours > FIRST_HOURS).any():
+        raise column.error(
+            f"the row of stay {rows.stays[rows.stay[late.argmax()]]} is later than its start; leave such rows out, "
+            f"or pass drop={[column.name]} if the other columns are known at admission"
+        )

@@ -1,6 +1,7 @@
 """Which stay each row belongs to."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +9,14 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from pyro_ehr.datasets.tables.names import is_patient
 from pyro_ehr.datasets.tables.table import Column, Table
-from pyro_ehr.datasets.tables.text import MISSING, key
+from pyro_ehr.datasets.tables.text import MISSING, key, match
 from pyro_ehr.errors import DataError
 
 _TOTALS = re.compile(r"((grand|sub) ?)?totals?:?|sum:?")
 _ROUNDED = re.compile(r"\d[.,]\d+[eE]\+\d\d")
+_WHOLE = re.compile(r"^(-?\d+)[.,]00?$")
 
 
 @dataclass(frozen=True)
@@ -53,19 +56,22 @@ class Rows:
         return first
 
 
-def identify(table: Table, stay: str, role: str, known: pd.Index | None = None) -> Rows:
+def identify(table: Table, stay: str, role: str, patient: str | None, known: pd.Index | None = None) -> Rows:
     """Number the rows by stay. Without `known` stays they are the table's own, sorted, so row order does not matter."""
     column, note = table.require(stay, "stay"), table.reading.note
     texts = id_texts(column)
     summary = np.array([key(text) == key(column.name) or bool(_TOTALS.fullmatch(text.lower())) for text in texts], bool)
     ids = np.where(summary, "", np.array(texts, object))
+    keys = id_keys(column, ids)
     if known is None:
-        stays = pd.Index(sorted(set(ids) - {""}, key=_natural_order), dtype=object)
+        stays = pd.Index(sorted(_spellings(column, ids, keys), key=_natural_order), dtype=object)
         if stays.empty:
             raise DataError(f"{table.source} has no rows with a stay id")
     else:
         stays = known
-    positions = pd.Index(list(map(str, stays)), dtype=object).get_indexer(ids).astype(np.int32)[column.codes]
+        if role != "treatments":
+            _refuse_lookalikes(column, ids, keys, stays)
+    positions = pd.Index(id_keys(column, stays), dtype=object).get_indexer(keys).astype(np.int32)[column.codes]
     if known is None:
         whole = not column.is_text and all(re.fullmatch(r"-?\d+", text) for text in stays)
         stays = pd.Index([int(text) if whole else text for text in stays], name="stay")
@@ -78,9 +84,9 @@ def identify(table: Table, stay: str, role: str, known: pd.Index | None = None) 
     note(f"rows of totals or repeated headers in {role}", summary[column.codes].sum())
     orphans = _filled(table, blank)
     opening = None
-    if known is None and _was_merged(positions[named], orphans, named):
-        above = np.maximum.accumulate(np.where(named, np.arange(len(named)), 0))
-        merged = orphans & named[above]
+    above = np.maximum.accumulate(np.where(named, np.arange(len(named)), 0))
+    merged = orphans & named[above]
+    if known is None and _was_merged(positions[named], orphans, named) and _one_patient(table, patient, merged, above):
         note("rows with no stay id, given the one above as merged cells", merged.sum())
         positions, orphans, opening = np.where(merged, positions[above], positions), orphans & ~merged, named
     note(f"rows with no stay id in {role}", orphans.sum())
@@ -96,6 +102,50 @@ def id_texts(column: Column) -> list[str]:
         for text in filter(_ROUNDED.fullmatch, column.texts):
             raise column.error(f"the id {text!r} has been rounded, which can join two stays; export ids as text")
     return ["" if text.casefold() in MISSING else text for text in column.texts]
+
+
+def id_keys(column: Column, ids: Iterable[object]) -> list[str]:
+    """What one id's spellings have in common. Exports write 1 as 1.0, and people type A1 as a1."""
+    if match(column.name, column.reading.keep):
+        return list(map(str, ids))
+    return [_WHOLE.sub(r"\1", str(text)).casefold() for text in ids]
+
+
+def _spellings(column: Column, ids: Iterable[str], keys: Sequence[str]) -> list[str]:
+    """One for each stay: the shortest, and capitals first."""
+    spellings: dict[str, str] = {}
+    written = {(len(text), text, own) for text, own in zip(ids, keys, strict=True) if text}
+    for _, text, own in sorted(written):
+        spellings.setdefault(own, own if _WHOLE.match(text) else text)
+    column.reading.note("other spellings of a stay's id, such as 1.0 for 1 or a1 for A1", len(written) - len(spellings))
+    return list(spellings.values())
+
+
+def _refuse_lookalikes(column: Column, ids: Iterable[str], keys: Sequence[str], stays: pd.Index) -> None:
+    """Stop where a table of stays and the events may not agree on which ids are the same."""
+    if match(column.name, column.reading.keep):
+        return
+    advice = f"write them alike if they are one stay, or else pass keep={[column.name]}"
+    spellings: dict[str, str] = {}
+    for text, own in zip(ids, keys, strict=True):
+        # A table with a row for each stay lists two stays here.
+        if spellings.setdefault(own, text) != text and len(keys) == len(column.array):
+            raise column.error(f"{spellings[own]!r} and {text!r} each have a row; {advice}")
+    measured = set(id_keys(column, stays))
+    unlisted = {own.lstrip("0"): own for own in measured - spellings.keys()}
+    for own in sorted(spellings.keys() - measured - {""}):
+        if own.lstrip("0") in unlisted and measured & spellings.keys():
+            raise column.error(f"it has {spellings[own]!r} and the events have {unlisted[own.lstrip('0')]!r}; {advice}")
+
+
+def _one_patient(table: Table, patient: str | None, rows: NDArray[np.bool_], above: NDArray[np.intp]) -> bool:
+    """Whether none of these rows names another patient than the row `above` it does."""
+    for column in table.columns:
+        if is_patient(column.name) or column is table.find(patient):
+            who = np.array(id_keys(column, id_texts(column)), object)[column.codes]
+            if (rows & (who != "") & (who != who[above])).any():
+                return False
+    return True
 
 
 def _natural_order(text: str) -> tuple[bool, int, str]:

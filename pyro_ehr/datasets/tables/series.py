@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pyro_ehr.datasets.tables.leaks import Screen
 from pyro_ehr.datasets.tables.table import Column
-from pyro_ehr.datasets.tables.text import key, match
+from pyro_ehr.datasets.tables.text import commonest_spellings, key, match
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,12 @@ class Entries:
 class Long:
     """A column of names and a column of values."""
 
-    def __init__(self, names: Column, values: Column, listed: Sequence[str]) -> None:
-        """Names take the spelling that the user `listed`, if any."""
+    def __init__(self, names: Column, values: Column, listed: Sequence[str], *, any_case: bool = False) -> None:
+        """Names take the spelling that the user `listed`, if any. With `any_case`, the others take their commonest."""
         self.column, self.values = names, values
         spelled = [match(name, listed) or name for name in map(names.reading.renamed, names.texts)]
+        if any_case:
+            spelled = commonest_spellings(spelled, np.bincount(names.codes, minlength=len(spelled)))
         self.names = sorted(set(spelled) - {""})
         self.series = pd.Index(self.names, dtype=object).get_indexer(spelled).astype(np.int32)[names.codes]
         names.reading.note(f"rows with no {names.name!r}", (self.series < 0).sum())
@@ -57,15 +59,6 @@ class Long:
         rows = np.flatnonzero(self.series == self.names.index(name))
         return Cells(self.values.take(rows, name), rows)
 
-    def note_mixed_units(self, units: Column) -> None:
-        """Count the rows that are not in their feature's commonest unit. Nothing is converted."""
-        spellings = pd.factorize(np.array([key(text) or None for text in units.texts], object))[0][units.codes]
-        stated = (spellings >= 0) & (self.series >= 0)
-        counts = pd.DataFrame({"series": self.series[stated], "unit": spellings[stated]}).value_counts()
-        for number, rows in counts.groupby("series"):
-            reason = f"values of {self.names[number]!r} with another {units.name!r} than most"
-            units.reading.note(f"{reason} (used unconverted; see by_unit=)", rows.sum() - rows.max())
-
     def screened(self, screen: Screen, others: Sequence[str] = ()) -> list[str]:
         """The names that are safe to use, apart from `others`."""
         names = [name for name in self.names if name not in others]
@@ -73,10 +66,10 @@ class Long:
             name for name in names if not (screen.objection(name) and screen.refuses_name(self.cells(name).column))
         ]
         seen: dict[str, str] = {}
-        for name in names:
-            if (other := seen.setdefault(key(name), name)) != name:
-                raise self.column.error(
-                    f"{other!r} and {name!r} may be one thing or two; join them with rename={{{name!r}: {other!r}}}, "
-                    "or list both in features="
-                )
+        clashes = {name: first for name in names if (first := seen.setdefault(key(name), name)) != name}
+        if clashes:
+            pairs = ", ".join(f"{first!r} and {name!r}" for name, first in clashes.items())
+            raise self.column.error(
+                f"{pairs} may be one thing or two; join them with rename={clashes}, or list both in features="
+            )
         return names

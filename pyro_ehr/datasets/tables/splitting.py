@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from pyro_ehr.datasets.tables.extract import Extract
 from pyro_ehr.datasets.tables.rows import Rows
-from pyro_ehr.datasets.tables.table import Column, Table, text_array
-from pyro_ehr.datasets.tables.text import clean, key, match, words
+from pyro_ehr.datasets.tables.table import Column, text_array
+from pyro_ehr.datasets.tables.text import clean, key, match
+from pyro_ehr.datasets.tables.units import unit_column
 from pyro_ehr.errors import SettingError
 
 # A monitor adds the mean in brackets, as in 120/80 (93).
 _PAIR = re.compile(r"([\d.,]+) ?/ ?([\d.,]+)(?: ?\(\d+\))?")
-_UNIT_HEADER = re.compile(r"((reference|ref|result|value|lab|measurement) ?)?(units?|uom)( of measure)?")
 
 
 def split_features(
@@ -34,12 +34,6 @@ def split_features(
         rows = _by_unit(rows, rows.table.require(feature, "feature"), units, by_unit)
         extract.claim(rows, units.name, "by_unit")
     extract.put("events", rows)
-
-
-def unit_column(table: Table) -> Column | None:
-    """Beside a RESULT_UNIT, a plain UNIT is the ward."""
-    found = [column for column in table.columns if _UNIT_HEADER.fullmatch(words(column.name))]
-    return max(found, key=lambda column: len(column.name), default=None)
 
 
 def pairs_hint(column: Column) -> str:

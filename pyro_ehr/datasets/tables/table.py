@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pyro_ehr.datasets.tables.reading import Reading
-from pyro_ehr.datasets.tables.text import cell_text, clean, match, quoted
+from pyro_ehr.datasets.tables.text import cell_text, clean, key, match, quoted
 from pyro_ehr.errors import DataError
 
 
@@ -69,7 +69,10 @@ class Column:
 
     @cached_property
     def _encoded(self) -> pa.DictionaryArray:
-        return pc.dictionary_encode(self.array, null_encoding="encode").combine_chunks()
+        # Arrow cannot combine the no chunks that encoding an empty column gives.
+        cells = self.array if len(self.array) else pa.array([], self.array.type)
+        encoded = pc.dictionary_encode(cells, null_encoding="encode")
+        return encoded.combine_chunks() if len(cells) else encoded
 
     @property
     def codes(self) -> NDArray[np.int32]:
@@ -94,11 +97,20 @@ class Column:
         cells = (clean(cell_text(cell)) for cell in self.array.drop_null()[:count].to_pylist())
         return [cell for cell in cells if not self.reading.is_missing(cell)]
 
+    def witnesses(self) -> list[Column]:
+        """The table's other columns of text that are in use."""
+        others = [other for other in self.table.columns if other.is_text and other.name != self.name]
+        return [other for other in others if key(other.name) in self.reading.in_use]
+
     def leave_out(self, reason: str) -> None:
         self.reading.note(f"cells of {self.name!r} not used ({reason})", len(self.array) - self.array.null_count)
 
     def take(self, rows: NDArray, name: str) -> Column:
         return Column(name, self.array.take(rows), self.table)
+
+    def only(self, rows: NDArray[np.bool_]) -> Column:
+        """The same column, with its other rows empty."""
+        return replace(self, array=pc.if_else(rows, self.array, None))
 
     def error(self, problem: str) -> DataError:
         return DataError(f"{self.table.source}, column {self.name!r}: {problem}")

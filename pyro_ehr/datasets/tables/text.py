@@ -36,6 +36,14 @@ def match(name: str, names: Iterable[str]) -> str | None:
     return next((other for other in similar if clean(other) == clean(name)), similar[0] if similar else None)
 
 
+def commonest_spellings(texts: Sequence[str], counts: Iterable[int]) -> list[str]:
+    """Each text as it is most often spelled, so that 'Male' and 'male' become one."""
+    spellings: dict[str, str] = {}
+    for _, _, text in sorted((-count, text != key(text), text) for count, text in zip(counts, texts, strict=True)):
+        spellings.setdefault(key(text), text)
+    return [spellings[key(text)] for text in texts]
+
+
 def words(name: str) -> str:
     """The lower-case words of a name: 'ICU_DischargeTime2' gives 'icu discharge time 2'."""
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()

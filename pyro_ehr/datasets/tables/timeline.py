@@ -1,6 +1,8 @@
 """From a table's times, starts and ends to hours since each stay began."""
 
+import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +14,6 @@ from pyro_ehr.datasets.tables.dates import DAY, holds_dates, read_dates
 from pyro_ehr.datasets.tables.numbers import read_numbers
 from pyro_ehr.datasets.tables.rows import Rows
 from pyro_ehr.datasets.tables.table import Column
-from pyro_ehr.datasets.tables.text import words
 
 # Spreadsheets number the days of 1982 to 2064 so. As hours, they would be stays of three to seven years.
 _SERIAL_DAYS = (30_000, 60_000)
@@ -20,28 +21,49 @@ _SERIAL_DAYS = (30_000, 60_000)
 
 @dataclass(frozen=True)
 class Times:
-    """Seconds since 1970 if `dated`, and else hours; NaN for missing."""
+    """Seconds since 1970 if `dated`, and else hours; NaN for missing.
+
+    Attributes:
+        bare: for dates, which have no time of day.
+        unit_assumed: whether these are plain numbers that nothing says are hours.
+    """
 
     column: Column
     values: NDArray[np.float64]
-    dated: bool = False
+    bare: NDArray[np.bool_] | None = None
     zoned: bool = False
-    days_only: bool = False
+    unit_assumed: bool = False
+
+    @property
+    def dated(self) -> bool:
+        return self.bare is not None
+
+    @cached_property
+    def has_clock(self) -> bool:
+        return self.bare is not None and not (self.bare | np.isnan(self.values)).all()
 
     def per_stay(self, rows: Rows) -> "Times":
-        advice = "stay= must name a column whose id is new for each admission"
-        return replace(self, values=rows.per_stay(self.column, self.values, advice))
+        values = rows.per_stay(self.column, self.values, "stay= must name a column whose id is new for each admission")
+        bare = None if self.bare is None else np.bincount(rows.stay[self.bare], minlength=len(values)) > 0
+        return replace(self, values=values, bare=bare)
 
 
 def joined(day: Column, clock: Column) -> Column:
     """One column of timestamps from a column of dates and one of times of day."""
     days = pa.array([text.removesuffix(" 00:00:00") for text in day.texts], pa.string()).take(day.codes)
-    clocks = pa.array(clock.texts, pa.string()).take(clock.codes)
+    clocks = pa.array(_clocks(clock.texts), pa.string()).take(clock.codes)
     stamps = pc.binary_join_element_wise(days, clocks, " ")
     absent = [np.array([c.reading.is_missing(text) for text in c.texts], bool)[c.codes] for c in (day, clock)]
     return Column(
         f"{day.name} + {clock.name}", pa.chunked_array([pc.if_else(np.any(absent, 0), None, stamps)]), day.table
     )
+
+
+def _clocks(texts: list[str]) -> list[str]:
+    """Whole numbers are the hours of the day, or else hours and minutes run together, as in 2230."""
+    whole = {text: int(text) for text in texts if re.fullmatch("[0-9]{1,4}", text)}
+    scale = 100 if all(len(text) <= 2 and number <= 24 for text, number in whole.items()) else 1
+    return ["{}:{:02}".format(*divmod(whole[text] * scale, 100)) if text in whole else text for text in texts]
 
 
 def read_times(column: Column) -> Times:
@@ -50,9 +72,9 @@ def read_times(column: Column) -> Times:
         return Times(column, column.array.to_numpy() / np.timedelta64(1, "h"))
     if reading.date_format is not None or holds_dates(column):
         instants = read_dates(column)
-        return Times(column, instants.seconds, True, instants.zoned, instants.days_only)
-    numbers = read_numbers(column)
-    hours = numbers.value * to_hours(f"1{reading.time_unit}", "time_unit")
+        return Times(column, instants.seconds, instants.bare, instants.zoned)
+    numbers, unit = read_numbers(column), reading.unit_of(column.name)
+    hours = numbers.value * to_hours(f"1{unit or 'h'}")
     if numbers.text.any():
         spelled = np.array([parse_hours(text) for text in column.texts])[column.codes]
         hours = np.where(numbers.text, spelled, hours)
@@ -61,27 +83,24 @@ def read_times(column: Column) -> Times:
             f"{column.text_at(wrong.argmax())!r} is not a number, a duration or a date; "
             "give a date's layout with date_format=, or list it in missing="
         )
-    if numbers.text.any() and np.nanmax(hours) < 24 and ":" in "".join(column.first_cells()):
-        _refuse_times_of_day(column)
-    if reading.time_unit == "h" and len(hours) and _SERIAL_DAYS[0] < np.fmin.reduce(hours) < _SERIAL_DAYS[1]:
+    if unit is None and len(hours) and _SERIAL_DAYS[0] < np.fmin.reduce(hours) < _SERIAL_DAYS[1]:
         raise column.error(f"{np.nanmin(hours):g} looks like a spreadsheet's day number; pass date_format='excel'")
-    return Times(column, hours)
-
-
-def _refuse_times_of_day(column: Column) -> None:
-    for other in column.table.columns:
-        if words(other.name) in ("date", "day", words(column.name).replace("time", "date")) and holds_dates(other):
-            raise column.error(
-                f"{column.first_cells()[0]!r} looks like a time of day; pass time=[{other.name!r}, {column.name!r}]"
-            )
+    return Times(column, hours, unit_assumed=unit is None and not numbers.text.any())
 
 
 class Timeline:
-    """Each stay's start: its admission if given, else its first measurement if times are dates, else hour 0."""
+    """Each stay's start: its admission if given, else its first measurement if times are dates, else hour 0.
 
-    def __init__(self, times: Times, first: NDArray[np.float64], start: Times | None, end: Times | None) -> None:
-        """`first` is the time of each stay's first measurement, on the scale of `times`."""
+    Attributes:
+        unstarted: the stays whose start is needed to time their rows, and is empty.
+        origin: what hour 0 is, as a cohort names it.
+    """
+
+    def __init__(self, times: Times, rows: Rows, measured: NDArray, start: Times | None, end: Times | None) -> None:
+        """`measured` are the rows of `times` that hold a measurement."""
         self.times, self.start, self.end = times, start, end
+        first = rows.earliest(self._moments(times), measured)
+        self.unstarted, self.origin = np.zeros(len(first), bool), "first record" if times.dated else ""
         self.hour_zero = np.zeros(len(first))
         self.date_zero = first if times.dated else np.full(len(first), np.nan)
         if start is None:
@@ -90,10 +109,8 @@ class Timeline:
             return
         if times.dated and not start.dated and not np.isnan(start.values).all():
             raise start.column.error(f"it holds numbers, but {times.column.name!r} holds dates")
-        absent = np.isnan(start.values)
         if start.dated == times.dated or times.dated:
-            times.column.reading.note("stays with no start, timed from their first measurement", absent.sum())
-            zero = np.where(absent, first, start.values)
+            self.unstarted, self.origin, zero = np.isnan(start.values), "start", start.values
             self.date_zero, self.hour_zero = (zero, self.hour_zero) if times.dated else (self.date_zero, zero)
         else:
             self.date_zero = start.values
@@ -117,10 +134,10 @@ class Timeline:
 
     def _moments(self, times: Times) -> NDArray[np.float64]:
         """Among times of day, a bare date stands for the end of its day, the first moment when it is surely known."""
-        others = [other for other in (self.start, None if times is self.times else self.times) if other is not None]
-        if times.days_only and any(other.dated and not other.days_only for other in others):
-            return times.values + DAY
-        return times.values
+        if times.bare is None or not times.bare.any():
+            return times.values
+        timed = any(other is not None and other.has_clock for other in (times, self.start, self.times))
+        return times.values + DAY * (times.bare & timed)
 
 
 def _require_one_clock(times: Times, other: Times) -> None:

@@ -17,7 +17,6 @@ from pyro_ehr.datasets.tables.observation import Observation
 from pyro_ehr.datasets.tables.series import Cells, Entries, Long
 from pyro_ehr.datasets.tables.table import Column, text_array
 from pyro_ehr.datasets.tables.text import FLAGS, MISSING
-from pyro_ehr.datasets.tables.timeline import read_times
 
 # A running treatment is marked this often, so that every step of at least this length sees it.
 TICK_HOURS = 0.25
@@ -49,15 +48,15 @@ def given(treatments: Mapping[str, Cells]) -> Entries:
     return Entries.stacked(parts)
 
 
-def read_treatments(
-    extract: Extract, columns: TreatmentColumns, screen: Screen, observation: Observation, measurements: Events
-) -> Events:
+def read_treatments(extract: Extract, columns: TreatmentColumns, screen: Screen, observation: Observation) -> Events:
     """Read the table that was passed as `treatments=`."""
     rows, starts = extract.tables["treatments"], extract.times("treatments")
-    stops = None if columns.stop is None else read_times(extract.claim(rows, columns.stop, "treatment_stop"))
+    stops = (
+        None if columns.stop is None else extract.read_times(rows, extract.claim(rows, columns.stop, "treatment_stop"))
+    )
     entries = given(_cells(extract, columns, screen))
     if stops is None:
-        return observation.events("treatments", entries, rows, starts)
+        return observation.treatments(entries, rows, starts)
 
     stay = rows.stay[entries.row]
     start, stop = (observation.timeline.hours(times, stay, entries.row) for times in (starts, stops))
@@ -66,10 +65,7 @@ def read_treatments(
     start = np.where((start < 0) & ~(stop < 0), 0, start)
     kept = observation.covers("treatments", stay, start)
     # A stop does not lengthen a stay; exports write the year 9999 for one that has not come.
-    last = np.zeros(len(rows.stays))
-    np.maximum.at(last, measurements.stay, measurements.time)
-    np.maximum.at(last, stay[kept], start[kept])
-    stop = np.fmin(stop, np.where(np.isnan(observation.lengths), last, observation.lengths)[stay])
+    stop = np.fmin(stop, observation.lengths[stay])
     episodes = pd.DataFrame({"stay": stay, "series": entries.series, "start": start, "stop": np.fmax(start, stop)})
     stay, series, hours = _ticks(_merged(episodes[kept]))
     return Events.checked(entries.names, rows.stays, stay, hours, series, np.ones(len(hours)))
@@ -81,18 +77,19 @@ def _cells(extract: Extract, columns: TreatmentColumns, screen: Screen) -> dict[
     name = columns.name or next(filter(rows.table.find, ("treatment", columns.feature)), None)
     if name is None:
         rest = extract.claim_rest(rows, "treatments")
-        return {column.name: Cells.whole(column) for column in rest if not screen.refuses_column(column)}
+        return {column.name: Cells.whole(column) for column in screen.admitted(rest)}
     names = extract.claim(rows, name, "treatment")
     doses = Column(name, pa.chunked_array([np.ones(len(rows.stay))]), rows.table)
     if dose := next(filter(rows.table.find, (columns.value, "dose")), None):
         doses = extract.claim(rows, dose, "value")
-        empty = np.array([text.casefold() in MISSING for text in doses.texts], bool)
-        if columns.stop is None:
-            extract.reading.note("treatments with an empty dose, taken as not given", empty[doses.codes].sum())
-        else:
-            # An episode such as ventilation has no dose.
-            doses = replace(doses, array=text_array(np.where(empty, "yes", doses.texts), doses.codes))
-    long = Long(names, doses, ())
+        empty = np.array([text.casefold() in MISSING for text in doses.texts], bool)[doses.codes]
+        # Ventilation has no dose, be it an episode or a moment.
+        dosed = np.isin(names.codes, names.codes[~empty]) & (columns.stop is None)
+        extract.reading.note("treatments that lack their usual dose, taken as not given", (empty & dosed).sum())
+        cells = np.where(empty & ~dosed, len(doses.texts), doses.codes)
+        doses = replace(doses, array=text_array([*doses.texts, "yes"], cells))
+    # Unlike a lab's abbreviations, two drugs' names never differ only in case.
+    long = Long(names, doses, (), any_case=True)
     return {name: long.cells(name) for name in long.screened(screen)}
 
 

@@ -1,5 +1,6 @@
 """Excel workbooks, read as text."""
 
+from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,15 @@ def read_workbook(path: Path, needed: Needed, reading: Reading, sheet: str | Non
     return Table(f"{path}, sheet {name!r}", [reading.renamed(column[0]) for column in columns], arrays, reading)
 
 
+def _texts(cells: tuple[Any, ...]) -> list[str]:
+    """A workbook holds midnight as a date, which among times would be taken for one that has no time of day."""
+    timed = any(isinstance(cell, datetime) for cell in cells)
+    return [cell_text(datetime.combine(cell, time()) if timed and type(cell) is date else cell) for cell in cells]
+
+
 def _rows(sheet: Any) -> list[list[str]]:
-    rows = [[cell_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)]
+    columns = map(_texts, zip(*sheet.to_python(skip_empty_area=False), strict=True))
+    rows = [list(row) for row in zip(*columns, strict=True)]
     # A merged cell holds for each of its rows, but is one value, so it is not copied sideways.
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1]:

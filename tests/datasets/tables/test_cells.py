@@ -68,7 +68,7 @@ def test_another_column_settles_the_decimal_mark(read):
         (["0", "1d 2h 30min"], {}),
         (["0 days 00:00:00", "1 days 02:30:00"], {}),
         (["PT0S", "P1DT2H30M"], {}),
-        (["2021-03-13", "2021-03-14T02:30:00"], {}),
+        (["2021-03-13 00:00", "2021-03-14T02:30:00"], {}),
         (["2021/3/13 0:00", " 2021/3/14 2:30 "], {}),
         (["13.03.2021 00:00", "14.03.2021 02:30"], {}),
         (["3/13/21 12:00 AM", "3/14/21 2:30 AM"], {}),
@@ -113,6 +113,27 @@ def test_typed_times():
     for time in (moments, moments.as_unit("s"), moments - moments[0], moments.astype(object)):
         cohort = datasets.read_table(pd.DataFrame({"stay": 1, "time": time, "x": [1, 2]}))
         assert cohort.measurements.time.tolist() == [0, 26.5]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ('stay,time,feature,value,tubes\n1,1,Platelets,"1,250","1,2"\n', {}),
+        ('stay,time,feature,value\n1,1,Platelets,"1,250"\n1,1,tubes,"1,2"\n', {"drop": "tubes"}),
+        ('stay,time,Platelets,tubes\n1,1,"1,250","1,2"\n', {"features": ["Platelets"]}),
+        ('stay,time,Platelets,tube_id\n1,1,"1,250","1,2"\n', {}),
+        ('stay,time,Platelets,K\n1,1,"1,250","4,2"\n1,2,2.5,\n', {}),
+    ],
+)
+def test_only_cells_in_use_settle_the_decimal_mark(read, text, options):
+    with pytest.raises(DataError, match="decimal="):
+        read(text, **options)
+    assert 1250 in read(text, decimal=".", **options).measurements.value
+
+
+def test_an_unused_column_does_not_settle_the_date_order(read):
+    with pytest.raises(DataError, match="day_first="):
+        read("stay,born,time,x\n1,25/12/1950,03/04/2021 09:00,1\n")
 
 
 def test_another_column_settles_the_date_order(read):

@@ -169,10 +169,14 @@ def test_the_tongji_workbook_as_it_is(data_folder):
     names = {"stay": "PATIENT_ID", "time": "RE_DATE", "label": "outcome"}
     stay = {"start": "Admission time", "end": "Discharge time", "static": ["age", "gender"]}
     cohort = datasets.read_table(path, **names, **stay, window="72h")
-    assert (len(cohort), cohort.labels.sum(), len(cohort.features)) == (375, 174, 74)
+    assert (len(cohort), (cohort.lengths < 72).sum(), len(cohort.features)) == (375, 59, 74)
+    assert cohort.labels[cohort.lengths == 72].sum() == 174 - 47
     assert cohort.static.notna().all().to_dict() == {"age": True, "gender": True}
     assert cohort.measurements.time.max() <= 72
     assert not cohort.describe().flags
+
+    with pytest.raises(DataError, match=r"fall silent before hour 72.*end="):
+        datasets.read_table(path, **names, start="Admission time", window="72h")
 
     whole = datasets.read_table(path, **names, window="all")
     assert whole.features == cohort.features

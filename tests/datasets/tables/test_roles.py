@@ -55,8 +55,9 @@ def test_labels_that_match_no_stay_are_an_error(read, write, text, message):
         read(EVENTS, labels=write(text, "labels.csv"), window=24)
 
 
-def test_nothing_after_the_window_changes_the_cohort(read):
-    whole, cut = read(EVENTS, window="24h"), read(EVENTS.replace("1,30,85\n", ""), window="24h")
+def test_nothing_after_the_window_changes_a_labelled_cohort(read):
+    options = {"window": "24h", "labels": {1: 0, 2: 1}}
+    whole, cut = read(EVENTS, **options), read(EVENTS.replace("1,30,85\n", ""), **options)
     pd.testing.assert_frame_equal(whole.to_frame(), cut.to_frame())
     assert whole.lengths.tolist() == cut.lengths.tolist() == [24, 24]
     assert whole.notes == {"measurements after the window": 1}
@@ -72,10 +73,8 @@ def test_start_end_and_patient_from_a_table_of_stays(read, write):
     assert cohort.to_frame()["time"].tolist() == [1, 1, 3, 11]
     assert (cohort.lengths.tolist(), cohort.patients.tolist()) == ([4, 24], ["A", "A"])
     assert cohort.static.to_dict("list") == {"age": [70, 71]}
-    assert cohort.notes == {
-        "measurements before the start of their stay": 1,
-        "measurements after the end of their stay": 1,
-    }
+    assert cohort.notes["measurements before the start of their stay"] == 1
+    assert cohort.notes["measurements after the end of their stay"] == 1
 
 
 def test_a_patient_column_is_used_unasked(read):
@@ -142,6 +141,13 @@ def test_two_spellings_of_a_feature(read):
     assert read(text, rename={"id": "stay", "hr": "HR"}).to_frame()["feature"].tolist() == ["HR", "HR", "K"]
     assert read(text, stay="id", features=["hr", "HR"]).to_frame()["feature"].tolist() == ["HR", "hr"]
     assert read(text, stay="id", features=["Hr"]).notes == {"rows of features that are not in features=": 1}
+
+
+def test_all_clashing_features_are_named_at_once(read):
+    text = "stay,time,feature,value\n1,1,HR,80\n1,2,hr,90\n1,2,K,4\n1,3,k,5\n"
+    with pytest.raises(DataError, match=r"rename=\{'hr': 'HR', 'k': 'K'\}"):
+        read(text)
+    assert read(text, rename={"hr": "HR", "k": "K"}).features == ["HR", "K"]
 
 
 def test_bins_made_by_pandas_are_categories(wide):

@@ -40,9 +40,27 @@ def test_a_pair_needs_two_names(read, names):
 
 
 @pytest.mark.parametrize("header", ["unit", "REFERENCE_UNIT", "ResultUnits", "valueuom", "Unit of measure"])
-def test_mixed_units_are_counted(read, header):
-    reason = f"values of 'T' with another {header!r} than most (used unconverted; see by_unit=)"
-    assert read(UNITS.format(header)).notes[reason] == 1
+def test_mixed_units_are_refused(read, header):
+    with pytest.raises(DataError, match=r"'T' is in 'c' and 'F'.*by_unit=\['T'\]"):
+        read(UNITS.format(header))
+    assert read(UNITS.format(header), drop=header).units == {}
+    assert read(UNITS.format(header), drop="T").units == {"K": "mM"}
+
+
+def test_two_names_for_one_scale_are_one_unit(read):
+    cohort = read("stay,time,feature,value,unit\n1,1,Na,140,mEq/L\n1,2,Na,138,mmol/L\n1,3,Na,135,mEq/L\n1,4,Na,9,n/a\n")
+    assert (cohort.units, values(cohort)) == ({"Na": "mEq/L"}, {"Na": [140, 138, 135, 9]})
+
+
+def test_a_ward_is_no_unit(read):
+    assert read("stay,time,feature,value,unit\n1,1,CRP,140,MICU\n2,2,CRP,4,3B\n").units == {}
+
+
+def test_a_wide_table_may_have_a_column_of_units_for_a_feature(read):
+    text = "stay,time,Glucose,Glucose unit\n1,1,90,mg/dL\n"
+    assert read(text).units == {"Glucose": "mg/dL"}
+    with pytest.raises(DataError, match=r"'mg/dL' and 'mmol/L'; convert"):
+        read(text + "1,2,5,mmol/L\n")
 
 
 def test_a_misnamed_feature_column_is_not_blamed_on_pairs(read):
@@ -53,6 +71,7 @@ def test_a_misnamed_feature_column_is_not_blamed_on_pairs(read):
 def test_each_unit_becomes_a_feature(read):
     cohort = read(UNITS.format("unit"), by_unit=["T", "Na"])
     assert values(cohort) == {"K": [4], "T": [36], "T [c]": [37, 38], "T [f]": [99]}
+    assert cohort.units == {"K": "mM", "T [c]": "c", "T [f]": "F"}
     assert cohort.notes == {"'Na' is in by_unit= but on no row": 1}
     with pytest.raises(SettingError, match="column of units"):
         read(UNITS.format("ward"), by_unit="T")

@@ -37,6 +37,16 @@ def test_tables_of_treatments(read, write, text):
     assert given(read(EVENTS, treatments=write(text, "drugs.csv"))) == [["2", 3.0, "heparin"]]
 
 
+def test_spellings_of_a_treatment_are_one(read, write):
+    drugs = write("stay,time,treatment\n1,1,Heparin\n1,2,HEPARIN\n2,1,Heparin\n2,2,insulin\n2,3,Insulin\n", "a.csv")
+    assert [row[2] for row in given(read(EVENTS, treatments=drugs))] == ["Heparin"] * 3 + ["insulin"] * 2
+
+
+def test_a_treatment_that_never_has_a_dose_needs_none(read, write):
+    drugs = write("stay,time,treatment,dose\n1,1,vent,\n1,2,heparin,\n1,3,heparin,5\n", "drugs.csv")
+    assert given(read(EVENTS, treatments=drugs)) == [["1", 1, "vent"], ["1", 3, "heparin"]]
+
+
 def test_a_table_of_no_treatments(read, write):
     assert given(read(EVENTS, treatments=write("stay,time,treatment\n", "drugs.csv"))) == []
 
@@ -44,7 +54,7 @@ def test_a_table_of_no_treatments(read, write):
 def running(minutes):
     start, stop = np.array(minutes, float).T / 60
     table = {"stay": [1] * len(start), "time": start, "stop": stop, "treatment": ["drug"] * len(start)}
-    return datasets.read_table(ONE_STAY, treatments=table, treatment_stop="stop", window=10)
+    return datasets.read_table(ONE_STAY | {"out": [10]}, end="out", treatments=table, treatment_stop="stop")
 
 
 @quick

@@ -61,7 +61,9 @@ def test_a_hospital_export(folder):
 
 
 def test_pairs_units_and_a_file_of_infusions(folder):
-    Path("labs.csv").write_text("stay,time,feature,value,units\n1,1,BP,120/80,\n1,1,Glucose,5,mM\n1,1,Bed,7,\n1,2,BP,110/70,\n")
+    Path("labs.csv").write_text(
+        "stay,time,feature,value,units\n1,1,BP,120/80,\n1,1,Glucose,5,mM\n1,1,Bed,7,\n1,2,BP,110/70,\n"
+    )
     Path("meds.csv").write_text("stay,Drug,From,To\n1,insulin,1,1.5\n")
     cohort = described(
         "labs.csv --pairs BP=SBP/DBP --by-unit Glucose --drop Bed --window 6h "
@@ -92,6 +94,14 @@ def test_stays_under_way_are_scored_up_to_their_last_record(succeeds):
     assert pd.read_csv("risks.csv")["time"].max() == 3
 
 
+def test_a_forgotten_start_is_refused(succeeds, fails):
+    events, zero = pd.read_csv("events.csv"), pd.Timestamp("2021-03-14 06:00")
+    dates = zero + pd.to_timedelta(events["time"], "h").dt.round("min")
+    events.assign(time=dates, admitted=zero).to_csv("dated.csv", index=False)
+    succeeds("fit dated.csv --start admitted --window 6h --step 1h --epochs 1 --out dated.zip")
+    assert "--start" in fails("impute dated.zip dated.csv --out imputed.csv")
+
+
 def test_describe_prints_the_cohort(succeeds, cohort):
     assert succeeds("describe events.csv @columns.txt --window 6h") == f"{cohort.describe()}\n"
 
@@ -113,7 +123,7 @@ def test_labels_that_are_left_out_do_not_become_a_feature(folder, options):
         (
             "tongji-covid19/time_series_375_prerpocess_en.xlsx --stay PATIENT_ID --time RE_DATE --label outcome "
             "--start 'Admission time' --end 'Discharge time' --static age gender --window 72h",
-            "375 stays",
+            "316 labelled; 127 events",
         ),
     ],
 )

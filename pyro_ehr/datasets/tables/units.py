@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pyro_ehr.data.unit_names import same_unit
 from pyro_ehr.datasets.tables.rows import Rows
 from pyro_ehr.datasets.tables.series import Entries
 from pyro_ehr.datasets.tables.table import Column, Table
@@ -49,13 +50,19 @@ def feature_units(rows: Rows, measured: Entries, is_long: bool, drop: Sequence[s
         for series, by_unit in found.sort_values("size", ascending=False, kind="stable").groupby("series"):
             feature, own = measured.names[series], names[by_unit.index.get_level_values("unit")].tolist()
             units[feature] = own[0]
-            if not np.allclose(by_unit["median"], by_unit["median"].iloc[0], rtol=_SAME_SCALE):
+            alike = np.isclose(by_unit["median"], by_unit["median"].iloc[0], rtol=_SAME_SCALE)
+            if not (alike | [_synonyms(unit, own[0]) for unit in own]).all():
                 mixed[feature], blamed = own, column
     if mixed:
         listed = "; ".join(f"{name!r} is in {' and '.join(map(repr, own))}" for name, own in mixed.items())
         advice = f"part them with by_unit={list(mixed)}" if is_long else "convert them to one"
         raise blamed.error(f"{listed}; {advice}. If the units do not differ, pass drop={[blamed.name]}")
     return units
+
+
+def _synonyms(first: str, second: str) -> bool:
+    """An equivalent is a mole of sodium but half a mole of calcium, so there the values must decide."""
+    return same_unit(first, second) and ("eq" in first.lower()) == ("eq" in second.lower())
 
 
 def _stated(rows: Rows, measured: Entries, is_long: bool) -> Iterator[tuple[Column, NDArray | slice]]:

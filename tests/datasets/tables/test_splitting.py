@@ -52,6 +52,12 @@ def test_two_names_for_one_scale_are_one_unit(read):
     assert (cohort.units, values(cohort)) == ({"Na": "mEq/L"}, {"Na": [140, 138, 135, 9]})
 
 
+def test_synonyms_are_one_unit_whatever_their_values(read):
+    assert read("stay,time,feature,value,unit\n1,1,HR,60,bpm\n1,2,HR,140,/min\n1,3,HR,65,bpm\n").units == {"HR": "bpm"}
+    with pytest.raises(DataError, match="by_unit="):
+        read("stay,time,feature,value,unit\n1,1,Ca,2.3,mmol/L\n1,2,Ca,4.6,mEq/L\n")
+
+
 def test_a_ward_is_no_unit(read):
     assert read("stay,time,feature,value,unit\n1,1,CRP,140,MICU\n2,2,CRP,4,3B\n").units == {}
 

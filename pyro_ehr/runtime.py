@@ -10,7 +10,8 @@ import torch
 
 from pyro_ehr.errors import SettingError
 
-HOST = torch.device("cpu")
+# Under `with HOST`, the index spares `torch.get_default_device` from making a tensor to find one.
+HOST = torch.device("cpu", 0)
 # Pyro's handlers and torch's random state belong to the whole process, so threads take turns.
 TURN = threading.RLock()
 
@@ -19,7 +20,7 @@ def usable_device(name: str | torch.device | None) -> torch.device:
     """By default torch's own default if that is not the CPU, or a GPU where there is one; under torchrun, our own."""
     usual = torch.get_default_device()
     try:
-        device = torch.device(name or ("cuda" if usual == HOST and torch.cuda.is_available() else usual))
+        device = torch.device(name or ("cuda" if usual.type == "cpu" and torch.cuda.is_available() else usual))
     except RuntimeError as error:
         raise SettingError(f"device={name!r} is not a device such as 'cpu' or 'cuda'") from error
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -43,9 +44,18 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 def unchecked() -> Iterator[None]:
     """Skip the checks of distributions' arguments, each of which waits for a GPU."""
     # Pyro would leave torch's own switch set like its own.
-    torch_checks = torch.distributions.Distribution._validate_args
+    torch_checks = _torch_checks()
     try:
         with pyro.validation_enabled(False):
             yield
     finally:
         torch.distributions.Distribution.set_default_validate_args(torch_checks)
+
+
+def _torch_checks() -> bool:
+    """torch has a public way to set this switch and none to read it, so see whether a bad argument is refused."""
+    try:
+        torch.distributions.Exponential(torch.zeros((), device=HOST))
+    except ValueError:
+        return True
+    return False

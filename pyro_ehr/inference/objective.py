@@ -41,7 +41,12 @@ class Objective(nn.Module):
             guide, model = pair.traces(probe)
             self.of_offset = self._upstream_of(model.nodes["offset"]["value"]) if "offset" in model else []
             names = [name for name in guide.param_nodes if name.startswith("Auto")]
-        by_name = dict(pyro.get_param_store().named_parameters())
+        by_name, known = pair.stored(), set(self.parameters())
+        if any(by_name[name] not in known for name in guide.param_nodes if name.startswith("pyro_ehr.")):
+            raise SettingError(
+                "the guide calls a Guide that cannot be found, so it would not be trained or saved; call it by name "
+                "from the guide's own function, or make it a part of an nn.Module"
+            )
         self.quick = {*self.of_offset, *(by_name[name] for name in names)}
 
     def forward(self, batch: Batch) -> Tensor:

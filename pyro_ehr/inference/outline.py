@@ -76,6 +76,9 @@ def _described(thing: Any) -> Any:
         return _described(list(thing.items()))
     if isinstance(thing, list | tuple):
         return [_described(item) for item in thing]
+    if isinstance(thing, set | frozenset):
+        # Their own order differs from one process to the next.
+        return sorted(map(repr, map(_described, thing)))
     if isinstance(thing, Tensor):
         return thing.tolist()
     if inspect.isroutine(thing):

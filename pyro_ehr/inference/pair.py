@@ -1,5 +1,6 @@
 """A model and its guide, as users pass them: perhaps subclassed, wrapped in handlers or written by hand."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -45,6 +46,11 @@ class Pair:
     @cached_property
     def modules(self) -> nn.ModuleDict:
         guide = unwrap(self.guide)
+        if inspect.isfunction(guide):
+            # A function that calls the model's own guide, as beside an AutoGuide, has that guide's weights too.
+            names = inspect.getclosurevars(guide)
+            named = [unwrap(value) for value in (*names.nonlocals.values(), *names.globals.values())]
+            guide = next((value for value in named if isinstance(value, Guide) and value.model is self.core), guide)
         return nn.ModuleDict({"model": self.core} | ({"guide": guide} if isinstance(guide, nn.Module) else {}))
 
     @contextmanager

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_ehr.data.batch import Batch
+from pyro_ehr.errors import SettingError
 from pyro_ehr.nn.summaries import at_steps
 from pyro_ehr.outcomes import Binary
 
@@ -54,7 +55,15 @@ def judge(batch: Batch, outcome: Binary, score: Tensor, offset: Tensor | None, s
 
 def aligned(offset: Tensor, readout: Tensor, batch: Batch) -> Tensor:
     """A user's offset as [..., stay, time], with its draws on the axis where the read-out has its own."""
-    leading = readout.shape[:-2]
-    if leading and offset.dim() > 2 and offset.shape[:-2].numel() == leading[0]:
-        offset = offset.reshape(leading[0], *[1] * (len(leading) - 1), *offset.shape[-2:])
+    leading, given = readout.shape[:-2], offset.shape
+    draws, (stays, steps) = given[:-2].numel(), (1, 1, *given)[-2:]
+    if draws == 1:
+        offset = offset.reshape(stays, steps)
+    elif leading and draws == leading[0]:
+        offset = offset.reshape(draws, *[1] * (len(leading) - 1), stays, steps)
+    if stays not in (1, len(batch)) or steps not in (1, batch.steps) or offset.dim() > len(leading) + 2:
+        raise SettingError(
+            f"`offset` gave the shape {tuple(given)}, which is not [..., stay, step] for {len(batch)} stays of "
+            f"{batch.steps} steps. Many draws may be taken at once, so index from the right: effect[..., site, None]"
+        )
     return offset.expand(*offset.shape[:-2], len(batch), batch.steps)

@@ -163,11 +163,11 @@ class MGPMS(Model):
 
     def smoothed(self, batch: Batch, gp: Solver) -> Tensor:
         """[2, stay, time, feature] the mean and spread of a measurement, given the whole record."""
-        with torch.no_grad():
-            mean = gp.mean(causal=False)
-            # A learned emission does as well with the filtered variance, at half the cost.
-            variance = gp.variance(causal=self.reshapes_estimates(batch)) + self.gp.likelihood.noise
-        return torch.stack([gp.fixed(mean, causal=False), variance.sqrt()])
+        # A learned emission does as well with the filtered variance, at half the cost. No `no_grad` here: the solver
+        # keeps what it computes, and the measurements' likelihood is read from it later.
+        mean = gp.fixed(gp.mean(causal=False), causal=False)
+        variance = gp.variance(causal=self.reshapes_estimates(batch)) + self.gp.likelihood.noise
+        return torch.stack([mean, variance.detach().sqrt()])
 
     def generate(self, batch: Batch) -> None:
         with self.stays(batch):

@@ -50,7 +50,8 @@ def surroundings(batch: Batch, longest: int) -> Surroundings:
         (count - 1).clamp(min=1),
         (values - before).abs() * follows,
     )
-    spread = (((values - usual[:, None]) * mask).square().sum(1) / pairs).sqrt()
+    # Unlike a square root, the norm has a gradient where a series does not vary.
+    spread = torch.linalg.vector_norm((values - usual[:, None]) * mask, dim=1) / pairs.to(values.dtype).sqrt()
     volatility, ties = change.sum(1) / pairs, ((change < 1e-4) & follows).sum(1) / pairs
     habits = torch.stack([usual, log(count + 1) / 2, spread, volatility, (volatility + 0.02).log() / 2, ties], -1)
 

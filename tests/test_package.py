@@ -15,7 +15,8 @@ import pyro_ehr
 
 ROOT = Path(__file__).parents[1]
 # A layer may import those before it.
-LAYERS = "errors extras files data datasets nn gp models guides inference evaluation cli __main__".split()  # noqa: SIM905
+LAYERS = ["errors", "extras", "files", "arguments", "runtime", "data", "datasets", "nn", "gp", "outcomes"]
+LAYERS += ["models", "guides", "inference", "evaluation", "cli", "__main__"]
 
 
 def last_line(code, *arguments):

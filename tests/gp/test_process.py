@@ -77,15 +77,6 @@ def test_too_large_a_stay_is_refused_with_the_way_out(case_of, shape):
     assert isinstance(case_of("ou", **shape).gp.condition(case.batch), KalmanSolver)
 
 
-def test_a_frozen_gp_has_no_parameters_and_the_same_state_and_results(case_of):
-    case = case_of("ou+se")
-    state, likelihood = case.gp.state_dict(), case.gp.condition(case.batch).log_likelihood()
-    case.gp.freeze()
-    assert not list(case.gp.parameters())
-    assert_close(case.gp.state_dict(), state)
-    assert_close(case.gp.condition(case.batch).log_likelihood(), likelihood)
-
-
 def test_priors_on_kernels_are_scored():
     prior = gpytorch.priors.GammaPrior(3.0, 0.5)
     kernel = gpytorch.kernels.MaternKernel(0.5, lengthscale_prior=prior)

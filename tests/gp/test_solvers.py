@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from pyro_ehr.data.batch import Memory
 from pyro_ehr.gp import cholesky
 from pyro_ehr.gp.cholesky import CholeskySolver
 from pyro_ehr.gp.correlation import correlation
@@ -181,16 +180,16 @@ def test_stays_factored_in_several_groups(case_of, monkeypatch):
 
 @pytest.mark.parametrize("kernel", ["ou+ou", "matern52"])
 @torch.no_grad()
-def test_the_filter_goes_on_from_its_memory(case_of, kernel):
+def test_the_filter_goes_on_from_its_state(case_of, kernel):
     case = case_of(kernel, sizes=[22], steps=[6])
-    whole, rows, memory = case.gp.condition(case.batch), case.batch.rows, Memory()
+    whole, rows, state = case.gp.condition(case.batch), case.batch.rows, None
     for step in range(6):
         cell = rows.cell[:, [step]]
         row = replace(rows, gap=rows.gap[:, [step]], cell=torch.where(cell < 0, -1, cell % 3), last=rows.last[:, :1])
-        live = case.gp.condition(replace(case.batch.step(step), rows=row, memory=memory))
+        live = case.gp.condition(replace(case.batch.step(step), rows=row), state)
         assert_close(live.mean(True), whole.mean(True)[:, [step]])
         assert_close(live.variance(True), whole.variance(True)[:, [step]])
-        memory = memory.after(1)
+        state = live.state
 
 
 @pytest.mark.parametrize("kernel", ["ou+ou+ou", "matern52"])

@@ -117,6 +117,7 @@ def test_a_model_needs_its_own_guide(kind):
 def test_a_diverged_model_gives_no_result_and_is_not_saved(kind, tmp_path):
     model, guide = build(kind, TRAIN)
     with torch.no_grad():
+        model.emission_is_trained.fill_(True)
         for parameter in [*model.emission.parameters(), *guide.parameters()]:
             parameter.fill_(torch.nan)
     posterior = Posterior(model, guide)

@@ -1,3 +1,4 @@
+import re
 import shutil
 from unittest import mock
 
@@ -10,6 +11,7 @@ from pyro_ehr.errors import ModelFileError, SettingError
 from pyro_ehr.inference.checkpoints import Checkpoints
 from pyro_ehr.inference.training import StageRun
 
+from . import tiny
 from .tiny import DEFAULTS, TRAIN, assert_same_weights, build, edited, quick_fit, run_python, weights_of
 
 FEW = TRAIN.select(TRAIN.stays[:16]).until("5h")
@@ -74,3 +76,40 @@ def test_the_checkpoint_of_another_fit_or_a_damaged_one_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ModelFileError, match="damaged; delete it"):
         train("mgp", tmp_path)
+
+
+EDITED = """
+class Edited(MGPMS):
+    def offset(self, batch):
+        return 0.5 * batch.static[:, :1].tanh()
+
+model = Edited.from_cohort(FEW, **ATTENTIVE)
+model.gp.time_kernels[0] = MaternKernel(1.5)
+model.head.register_forward_hook(lambda module, inputs, output: 2 * output if "a" in {"a", "b", "c"} else output)
+"""
+SCRIPT = f"""
+from gpytorch.kernels import MaternKernel
+from tiny import ATTENTIVE, TRAIN, quick_fit
+from pyro_ehr.guides import MGPMSGuide
+from pyro_ehr.models import MGPMS
+
+FEW = TRAIN.select(TRAIN.stays[:16]).until("5h")
+{EDITED}
+history = quick_fit(model, MGPMSGuide(model), FEW, epochs=1, checkpoints=folder).history
+"""
+
+
+def run_here(script, folder):
+    exec(script.replace("from tiny", f"from {tiny.__name__}"), found := {"folder": folder, "__name__": "__main__"})
+    return found["history"]
+
+
+def test_only_the_same_script_resumes_and_another_leaves_the_checkpoint_untouched(tmp_path):
+    history, saved = run_here(SCRIPT, tmp_path), (tmp_path / "checkpoint.pt").read_bytes()
+    for edit in [("MaternKernel(1.5)", "MaternKernel(2.5)"), ("tanh", "relu"), ("0.5 *", "0.6 *"), ("2 *", "3 *")]:
+        with pytest.raises(SettingError, match=re.escape(f"checkpoint in {tmp_path} is of a fit with another model")):
+            run_here(SCRIPT.replace(*edit), tmp_path)
+        assert (tmp_path / "checkpoint.pt").read_bytes() == saved
+    script = f"folder = {str(tmp_path)!r}\n# A comment changes nothing.\n{SCRIPT}\nprint(history['seconds'].tolist())"
+    run = run_python("-c", script, PYTHONHASHSEED="7")
+    assert (run.stderr, run.stdout.strip()) == ("", str(history["seconds"].tolist()))

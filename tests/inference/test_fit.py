@@ -14,6 +14,7 @@ from pyro_ehr.inference.calibration import Calibration
 from pyro_ehr.inference.objective import Objective
 from pyro_ehr.inference.training import StageRun
 
+from ..models.small import parameters
 from .tiny import DEFAULTS, TEST, TRAIN, assert_same_weights, build, quick_fit, weights_of
 
 FEW = TRAIN.select(TRAIN.stays[:16]).until("6h")
@@ -94,7 +95,7 @@ def test_ctrl_c_keeps_the_best_weights(kind, monkeypatch):
         posterior = quick_fit(model, guide, FEW, epochs=9, validation=0.25)
     assert len(posterior.history) == 2
     assert_same_weights(weights_of(model, guide), weights[0])
-    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert parameters(model, guide).keys() == parameters(*build(kind, FEW)).keys()
 
 
 @both_models

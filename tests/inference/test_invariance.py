@@ -130,7 +130,7 @@ def test_stays_that_are_drawn_in_different_ways_share_a_batch(posterior, monkeyp
         assert_close(alone, together.sel({dim: alone[dim] for dim in alone.dims}))
 
 
-def test_the_shortcuts_for_an_unchanged_model_change_no_result(posterior):
+def test_wrapping_the_model_changes_no_result(posterior):
     wrapped = Posterior(lambda batch: posterior.model(batch), posterior.guide)
     wrapped.calibrations = posterior.calibrations
     for found, wanted in zip(results(posterior, TEST), results(wrapped, TEST), strict=True):

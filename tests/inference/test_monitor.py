@@ -139,7 +139,7 @@ def test_a_long_gap_and_results_later_than_the_kept_steps(posterior):
     for time in (80.5, 2.5):
         stay = edited(stay, pd.concat([stay.to_frame(), measurement(stay.stays[0], time, "Lactate", time / 10 + 4)]))
         assert_matches(monitor.update(time, {"Lactate": time / 10 + 4}), posterior.trajectory(stay))
-    assert len(monitor._memories) <= KEPT_STEPS + 2
+    assert len(monitor._states) <= KEPT_STEPS + 2
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)
@@ -150,7 +150,7 @@ def test_an_update_runs_only_the_steps_that_it_changes(posterior):
         for time in (10.5, 11, 12, 9.5):
             monitor.update(time, {"HR": 100})
     batches = [call.args[1] for call in spy.call_args_list]
-    assert [(batch.start, batch.steps) for batch in batches] == [(step, 1) for step in (10, 10, 11, 9, 10, 11)]
+    assert [(batch.start, batch.steps) for batch in batches] == [(10, 1), (10, 1), (11, 1), (9, 2), (11, 1)]
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)

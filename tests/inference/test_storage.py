@@ -126,7 +126,7 @@ def test_an_altered_or_newer_file_is_refused(path):
     for altered, cause in [
         (with_config(calibrations={}), "altered"),
         (members | {"weights.safetensors": members["weights.safetensors"][:-4] + b"1234"}, "altered"),
-        ({"config.json": '{"format": 2}'}, "format 2 .* upgrade"),
+        ({"config.json": '{"format": 99}'}, "format 99 .* upgrade"),
         ({"config.json": members["config.json"]}, "not a saved model"),
         (signed(with_config(model="user.Unheard")), "needs the class user.Unheard"),
         (signed(with_config(settings=config["settings"] | {"novelty": 1})), "this release lacks.*novelty"),

@@ -30,6 +30,8 @@ HOURS = 16
 
 def build(kind, cohort, **changes):
     model_class, guide_class, settings = KINDS[kind]
+    if "head" in changes:
+        settings = {name: size for name, size in settings.items() if name not in ("heads", "feed_forward")}
     model = model_class.from_cohort(cohort, **settings | changes)
     return model, guide_class(model)
 

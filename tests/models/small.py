@@ -14,7 +14,8 @@ from pyro_ehr.data.hiding import hide_for_training
 from pyro_ehr.guides import MGPMSGuide, VRNNGuide
 from pyro_ehr.models import MGPMS, VRNN
 
-HEAD = {"width": 8, "heads": 2, "feed_forward": 12}
+ATTENTION = {"heads": 2, "feed_forward": 12}
+HEAD = {"width": 8, **ATTENTION}
 KINDS = {
     "vrnn": (VRNN, VRNNGuide, {"hidden": 8, "latent_size": 3}),
     "vrnn-paper": (VRNN, VRNNGuide, {"preset": "paper", "hidden": 8, "latent_size": 3}),
@@ -33,7 +34,8 @@ def cohort(hours=6):
 def build(kind, stays=None, classes=None, **changes):
     """A model and its guide. Jitter moves the weights that start at zero, which would hide mistakes."""
     model_class, guide_class = classes or KINDS[kind][:2]
-    model = model_class.from_cohort(stays or cohort(), **KINDS[kind][2] | changes)
+    sizes = {name: size for name, size in KINDS[kind][2].items() if name not in ATTENTION or "head" not in changes}
+    model = model_class.from_cohort(stays or cohort(), **sizes | changes)
     guide, generator = guide_class(model), torch.Generator().manual_seed(0)
     for parameter in parameters(model, guide).values():
         parameter.data.add_(0.02 * torch.randn(parameter.shape, generator=generator))
@@ -42,7 +44,7 @@ def build(kind, stays=None, classes=None, **changes):
 
 def parameters(model, guide):
     named = [*model.named_parameters("model"), *guide.named_parameters("guide")]
-    return {name: parameter for name, parameter in named if parameter.numel()}
+    return {name: parameter for name, parameter in named if parameter.numel() and parameter.requires_grad}
 
 
 def batch_for(model, stays=None, lengths=None):

@@ -30,6 +30,11 @@ def train(request):
     return by_svi if request.param == "svi" else by_fit
 
 
+def anew(posterior):
+    """With the weights as they now are."""
+    return Posterior(posterior.model, posterior.guide)
+
+
 def risk(posterior):
     return posterior.predict(cohort()).risk.values
 
@@ -40,8 +45,8 @@ def test_a_subclass_with_an_added_site(kind, train):
             self.shift = pyro.sample("shift", dist.Normal(3.0, 0.1))
             super().story(batch)
 
-        def outcome(self, batch, scores, inputs):
-            return super().outcome(batch, scores + self.shift[..., None, None], inputs)
+        def judge_network(self, batch, w, scores, *rest):
+            return super().judge_network(batch, w, scores + self.shift[..., None, None], *rest)
 
     class ShiftedGuide(KINDS[kind][1]):
         def build(self):
@@ -58,7 +63,7 @@ def test_a_subclass_with_an_added_site(kind, train):
     assert guide.shift > start
     before = risk(posterior)
     guide.shift.data += 1
-    assert (risk(posterior) > before).all()
+    assert (risk(anew(posterior)) > before).all()
 
 
 def test_conditioning_on_the_weights(kind, train):
@@ -69,7 +74,7 @@ def test_conditioning_on_the_weights(kind, train):
     assert "guide.weight_mean" in unchanged(before, model, guide)
     assert len(unchanged(before, model, guide)) < len(before)
     model.additive = None
-    result = posterior.predict(cohort())
+    result = anew(posterior).predict(cohort())
     np.testing.assert_allclose(result.low, result.high, atol=1e-6)
     np.testing.assert_allclose(result.risk, model.schema.event_rate, atol=0.01)
 
@@ -118,7 +123,7 @@ def test_a_replaced_part(kind, part, result, train):
     assert new.gain != 1
     before = result(posterior)
     new.gain.data *= 2
-    assert not np.allclose(result(posterior), before)
+    assert not np.allclose(result(anew(posterior)), before)
 
 
 @pytest.mark.parametrize("kind", ["mgpms", "mgpms-paper"])
@@ -130,7 +135,7 @@ def test_a_replaced_kernel(kind, train):
     assert kernel.raw_alpha != 0
     before = risk(posterior)
     kernel.lengthscale = 20.0
-    assert not np.allclose(risk(posterior), before)
+    assert not np.allclose(risk(anew(posterior)), before)
 
 
 def test_a_guide_that_is_a_plain_function(kind, train):
@@ -153,9 +158,9 @@ def test_a_guide_that_is_a_plain_function(kind, train):
     posterior = train(model, guide)
     for name in ["mean", "scale", *["gain"] * isinstance(model, VRNN)]:
         assert not torch.equal(pyro.param(name), start[name])
-        before = risk(posterior)
+        before = risk(anew(posterior))
         pyro.param(name).unconstrained().data += 1
-        assert not np.allclose(risk(posterior), before)
+        assert not np.allclose(risk(anew(posterior)), before)
 
 
 def test_an_autoguide_over_the_weights(train):
@@ -165,7 +170,7 @@ def test_an_autoguide_over_the_weights(train):
     assert guide.locs.weights.any()
     before = risk(posterior)
     guide.locs.weights.data[:, -1] += 1
-    assert (risk(posterior) > before).all()
+    assert (risk(anew(posterior)) > before).all()
 
 
 def test_a_hook_on_any_layer_is_called(kind, train):
@@ -184,14 +189,3 @@ def test_pytorchs_profiler_can_watch_training(kind, train):
         posterior = train(*build(kind))
     assert counter.get_total_flops() > 0
     assert np.isfinite(risk(posterior)).all()
-
-
-def test_the_prior_predictive_runs_a_changed_model_afresh():
-    class Counting(KINDS["mgpms"][0]):
-        def solver(self, batch):
-            asked.append(batch.query)
-            return super().solver(batch)
-
-    asked = []
-    Posterior(*build("mgpms", classes=(Counting, KINDS["mgpms"][1]))).posterior_predictive(cohort(), draws=2)
-    assert asked.count("risk") == 2

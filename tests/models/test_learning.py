@@ -4,7 +4,7 @@ from scipy.special import logit
 
 from pyro_ehr import datasets
 from pyro_ehr.guides import MGPMSGuide, VRNNGuide
-from pyro_ehr.inference import fit
+from pyro_ehr.inference import Posterior, fit
 from pyro_ehr.models import MGPMS, VRNN
 
 
@@ -21,4 +21,5 @@ def test_it_learns_the_simulators_risk(model_class, guide_class):
     assert posterior.predict(test).risk.values.mean() == pytest.approx(test.truth.risk.values.mean(), abs=0.06)
     # The networks must have learned it too, and not only the regression beside them.
     model.additive = None
+    posterior = Posterior(model, posterior.guide)
     assert agreement() > 0.7

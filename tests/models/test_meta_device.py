@@ -1,7 +1,5 @@
 """Tensors on `meta` hold no numbers and mix with no host tensor, so code that runs there never waits for a GPU."""
 
-from dataclasses import replace
-
 import pyro
 import pytest
 import torch
@@ -57,21 +55,21 @@ def assert_no_traffic_in_the_time_loop(model, run):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "joined"),
+    ("kind", "changes"),
     [
-        ("vrnn", {}, True),
-        ("vrnn-paper", {}, False),
-        ("mgpms", {}, False),
-        ("mgpms-paper", {}, False),
-        ("mgpms-paper", {"kernel": "matern52", "head": "tcn", "own_times": True}, False),
-        ("mgpms-paper", {"head": "gru"}, False),
+        ("vrnn", {}),
+        ("vrnn-paper", {}),
+        ("mgpms", {}),
+        ("mgpms-paper", {}),
+        ("mgpms-paper", {"kernel": "matern52", "head": "tcn", "own_times": True}),
+        ("mgpms-paper", {"head": "gru"}),
     ],
 )
-def test_a_training_step(kind, changes, joined):
+def test_a_training_step(kind, changes):
     model, guide = on_meta(kind, **changes)
 
     def step(batch):
-        model_trace, guide_trace = traces(model, guide, replace(batch, is_stock=joined))
+        model_trace, guide_trace = traces(model, guide, batch)
         (guide_trace.log_prob_sum() - model_trace.log_prob_sum()).backward()
 
     assert_no_traffic_in_the_time_loop(model, step)
@@ -81,9 +79,11 @@ def test_a_training_step(kind, changes, joined):
 @pytest.mark.parametrize(("query", "site"), [("trajectory", "log_odds"), ("imputation", "knots")])
 def test_a_result(kind, query, site):
     pair = Pair(*on_meta(kind))
+    # An imputation reads this one flag, outside the time loop.
+    pair.core.emission_is_trained = torch.tensor(True)
     pair.run(batch_for(pair.core).asking(query), 2)
     sites = assert_no_traffic_in_the_time_loop(pair.core, lambda batch: pair.run(batch.asking(query), 2))
-    assert sites[site].is_meta
+    assert sites[0][site].is_meta
 
 
 def test_a_long_stays_noise_is_not_copied_at_every_step():

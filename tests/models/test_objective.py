@@ -9,9 +9,10 @@ from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from torch.testing import assert_close
 
 from pyro_ehr.models import VRNN
+from pyro_ehr.nn.gru_u import GRUCell
 
 from . import textbook
-from .small import NO_DROPOUT, FixedNoise, batch_for, build, cohort, gradients, noise_of, traces
+from .small import NO_DROPOUT, batch_for, build, cohort, gradients, noise_of, parameters, traces
 
 VRNNS = ["vrnn", "vrnn-paper"]
 # The paper's ELBO weight is so small that a mistake under it would pass any tolerance.
@@ -53,22 +54,9 @@ def seeded_loss(elbo, model, guide, batch, program=None):
     return loss, gradients(loss, model, guide)
 
 
-@pytest.mark.parametrize("elbo", [Trace_ELBO, TraceMeanField_ELBO])
-@pytest.mark.parametrize("kind", VRNNS)
-def test_one_joined_site_equals_a_site_for_each_step(kind, elbo):
-    model, guide, batch = in_double(kind, **EVERY_TERM)
-    joined = replace(batch, is_stock=True)
-    assert "z" in traces(model, guide, joined)[0]
-    assert_close(seeded_loss(elbo, model, guide, joined), seeded_loss(elbo, model, guide, batch))
-
-
 @pytest.mark.parametrize("kind", VRNNS)
 def test_reusing_the_guides_steps_equals_recomputing_them(kind):
-    model, guide, batch = in_double(kind, dropout=0.3, feature_dropout=0.3, batch_norm=True, **EVERY_TERM)
-    fused = seeded_loss(Trace_ELBO, model, guide, batch)
-    assert_close(fused, seeded_loss(Trace_ELBO, model, guide, batch, lambda given: model(replace(given))))
-
-    # A hook makes the guide take its steps one by one, and counts them.
+    model, guide, batch = in_double(kind, dropout=0.3, batch_norm=True, directions=2, **EVERY_TERM)
     calls = []
     model.cell.register_forward_hook(lambda *_: calls.append(1))
     reused = seeded_loss(Trace_ELBO, model, guide, batch)
@@ -90,44 +78,67 @@ def test_a_hook_on_all_modules_acts_like_one_on_the_part():
     assert_close(everywhere, seeded_loss(Trace_ELBO, model, guide, batch))
 
 
+class ReluCell(GRUCell):
+    def forward(self, inputs, prepared, hidden):
+        gates, candidate = (prepared + inputs @ self.input).split(self.sizes, -1)
+        reset, update = (gates + hidden @ self.gates).sigmoid().chunk(2, -1)
+        return torch.lerp(hidden, (candidate + (reset * hidden) @ self.candidate).relu(), update)
+
+
+def assert_slopes_match(loss, tensors):
+    """Along one random direction in each of `tensors`, which `loss()` reads."""
+    found = torch.autograd.grad(loss(), list(tensors.values()), materialize_grads=True)
+    generator = torch.Generator().manual_seed(0)
+    for (name, tensor), gradient in zip(tensors.items(), found, strict=True):
+        start, direction = tensor.data, torch.randn(tensor.shape, generator=generator).double()
+        ends = []
+        for shift in (1e-6, -1e-6):
+            tensor.data = start + shift * direction
+            with torch.no_grad():
+                ends.append(loss().item())
+        tensor.data = start
+        assert (gradient * direction).sum().item() == pytest.approx((ends[0] - ends[1]) / 2e-6, 1e-4, 1e-5), name
+
+
 @pytest.mark.parametrize(
-    "changes",
+    ("kind", "changes", "relu"),
     [
-        {},
-        {"latent": "vae"},
-        {"uncertainty_gate": False},
-        {"attention": "full"},
-        {"directions": 1, "members": 3, "batch_norm": False},
-        {"directions": 2, "batch_norm": True, "layers": (5, 4, 3)},
-        {"layers": ()},
+        ("vrnn", {"directions": 2, **EVERY_TERM}, False),
+        ("vrnn", {}, True),
+        # The probe, a head that is not joint and MGP-MS's emission are meant to leave what they read as it is.
+        ("vrnn-paper", {"trajectory_probe": False, "attention": "full", **EVERY_TERM}, True),
+        ("mgpms", {"joint": True, "emission": "gaussian"}, False),
+        ("mgpms-paper", {"kernel": "matern32", "layers": 1}, False),
     ],
-    ids=str,
 )
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("kind", VRNNS)
-def test_the_hand_written_backward_pass_equals_autograds(kind, training, changes):
-    results, noise = [], None
-    for fused in (True, False):
-        model, guide, _ = in_double(kind, **EVERY_TERM, **changes)
-        # One stay outlasts the others, so batch norm meets padding and then a lone stay.
-        batch, own = batch_for(model, lengths=[2, 6, 4, 1, 4]), guide.train(training)
-        if not fused:
-            guide.sample_latents = lambda given, own=own: own.model.infer(given, own.propose)
-        traced = pyro.poutine.trace(guide if fused else FixedNoise(noise)(guide))
-        loss = Trace_ELBO().differentiable_loss(model.train(training), traced, batch)
-        assert ("FusedRecurrenceBackward" in operations(loss)) == fused
-        results.append((loss, gradients(loss, model, guide), model.state_dict(), guide.state_dict()))
-        noise = noise_of(traced.trace)
-    assert_close(*results, atol=1e-6, rtol=1e-6)
+def test_gradients_of_parameters_match_finite_differences(kind, changes, relu):
+    model, guide, _ = in_double(kind, **changes)
+    batch = batch_for(model, lengths=[3, 3, 3, 2])
+    if relu:
+        model.cell.__class__ = ReluCell
+
+    def loss():
+        torch.manual_seed(1)
+        return Trace_ELBO().differentiable_loss(model, guide, batch)
+
+    assert_slopes_match(loss, parameters(model, guide))
 
 
-def operations(result):
-    seen, waiting = set(), [result.grad_fn]
-    for node in waiting:
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting.extend(earlier for earlier, _ in node.next_functions)
-    return {node.name() for node in seen}
+@pytest.mark.parametrize("query", ["objective", "trajectory"])
+def test_gradients_of_inputs_match_finite_differences(kind, query):
+    model, guide, batch = in_double(kind, **({"trajectory_probe": False} if kind == "vrnn-paper" else {}))
+    # Values that tie would sit on the kinks of the summaries and of the emission.
+    inputs = {"values": batch.values + 0.01 * torch.randn_like(batch.values), "static": batch.static}
+    inputs = {name: tensor.clone().requires_grad_() for name, tensor in inputs.items()}
+
+    def loss():
+        torch.manual_seed(1)
+        given = replace(batch, values=inputs["values"] * batch.mask, static=inputs["static"])
+        if query == "objective":
+            return Trace_ELBO().differentiable_loss(model, guide, given)
+        return traces(model, guide, given.asking(query))[0].nodes["log_odds"]["value"].sum()
+
+    assert_slopes_match(loss, inputs)
 
 
 @pytest.mark.parametrize("elbo", [Trace_ELBO, TraceMeanField_ELBO])

@@ -4,12 +4,16 @@ import math
 from dataclasses import replace
 
 import pyro
+import pyro.infer.autoguide
 import pytest
 import torch
-from pyro.infer import Predictive, Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import JitTrace_ELBO, Predictive, Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer.inspect import get_model_relations
 from torch.testing import assert_close
 
-from .small import batch_for, build, cohort, snapshot, traces, train_by_svi, unchanged
+from pyro_ehr.errors import SettingError
+
+from .small import KINDS, batch_for, build, cohort, snapshot, traces, train_by_svi, unchanged
 
 PARTICLES = {"num_particles": 3, "vectorize_particles": True}
 
@@ -42,8 +46,15 @@ def test_each_vectorised_particle_is_an_ordinary_run(kind):
 def test_the_documented_loop_lowers_the_loss(kind):
     model, guide = build(kind)
     batch = next(model.batches(cohort(), batch_size=12, seed=0))
-    losses = train_by_svi(model, guide, batch, 12, TraceMeanField_ELBO())
-    assert max(losses[-3:]) < max(losses[:3]) and sum(losses[-3:]) < sum(losses[:3])
+
+    def loss():
+        # One draw of the read-out varies more than a few steps gain.
+        torch.manual_seed(1)
+        return TraceMeanField_ELBO(50, max_plate_nesting=1, vectorize_particles=True).loss(model, guide, batch)
+
+    before = loss()
+    train_by_svi(model, guide, batch, 12, TraceMeanField_ELBO())
+    assert loss() < before
 
 
 @pytest.mark.parametrize("parallel", [False, True])
@@ -99,3 +110,74 @@ def test_without_labels_it_trains_an_imputer(kind):
     before = snapshot(model, guide)
     train_by_svi(model, guide, batch_for(model, stays), 1)
     assert unchanged(before, model, guide) == []
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("guided", [True, False])
+def test_predictive_draws_what_training_observes(kind, guided, parallel):
+    model, guide = build(kind)
+    batch = next(model.batches(cohort(), shuffle=False))
+    drawn = Predictive(model.eval(), guide=guide.eval() if guided else None, num_samples=4, parallel=parallel)(batch)
+    assert [name for name, value in drawn.items() if not value.numel()] == []
+    outcome = drawn["outcome"].reshape(4, len(batch))
+    assert set(outcome.flatten().tolist()) == {0, 1}
+    assert (outcome != outcome[0]).any()
+    measured = drawn["x" if "vrnn" in kind else "measurements"].reshape(4, len(batch), -1, *batch.values.shape[1:])
+    assert (measured.std(0) > 0).all()
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_predictives_outcomes_follow_each_stays_risk(kind, parallel):
+    class Certain(KINDS[kind][0]):
+        def offset(self, batch):
+            return torch.tensor(batch.ids % 2 * 200.0 - 100)[:, None]
+
+    model, guide = build(kind, classes=(Certain, KINDS[kind][1]))
+    batch = next(model.batches(cohort(), shuffle=False))
+    drawn = Predictive(model, guide=guide, num_samples=2, parallel=parallel)(batch)
+    assert drawn["outcome"].reshape(2, -1).tolist() == [list(cohort().stays % 2)] * 2
+
+
+def test_batches_know_their_stays_and_can_keep_their_order():
+    stays = cohort().select(cohort().stays[::-1])
+    model, _ = build("mgpms")
+    ordered = list(model.batches(stays, 5, shuffle=False))
+    assert [list(batch.ids) for batch in ordered] == [[11, 10, 9, 8, 7], [6, 5, 4, 3, 2], [1, 0]]
+    assert not any(len(batch.targets) for batch in ordered)
+    shuffled = list(model.batches(stays, 5, seed=0))
+    assert sorted(stay for batch in shuffled for stay in batch.ids) == list(range(12))
+    for batch in ordered + shuffled:
+        assert batch.labels.tolist() == stays.labels[batch.ids].fillna(0).tolist()
+
+
+@pytest.mark.parametrize("kind", ["vrnn", "vrnn-paper", "mgpms-paper"])
+@pytest.mark.parametrize("autoguide", ["AutoNormal", "AutoDelta", "AutoDiagonalNormal"])
+def test_an_autoguide_over_per_stay_latents_is_refused(kind, autoguide):
+    model, _ = build(kind)
+    with pytest.raises(SettingError, match="AutoGuide cannot hold this model's per-stay latents"):
+        train_by_svi(model, getattr(pyro.infer.autoguide, autoguide)(model), batch_for(model))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_jit_elbo_is_refused(kind):
+    model, guide = build(kind)
+    with pytest.raises(SettingError, match="Jit ELBO cannot run this model"):
+        train_by_svi(model, guide, batch_for(model), 1, JitTrace_ELBO())
+
+
+def test_the_graph_is_the_papers(kind):
+    model, _ = build(kind)
+    batch = next(model.batches(cohort().until(3 * model.schema.step), shuffle=False))
+    found = get_model_relations(model, (batch,), include_deterministic=True)
+    expected = {"weights": [], "measurements": [], "f": ["measurements"], "outcome": ["weights", "f"]}
+    if kind == "mgpms":
+        # The summaries read the measurements too.
+        expected["outcome"] = ["measurements", "weights", "f"]
+    if kind == "mgpms-paper":
+        expected |= {"paths": [], "f": ["measurements", "paths"]}
+    if "vrnn" in kind:
+        path = ["z_0", "z_1", "z_2"]
+        expected = {"weights": [], "x": path, "outcome": ["weights", *path]} | {f"z_{t}": path[:t] for t in range(3)}
+    assert {name: found["sample_sample"][name] for name in expected} == expected
+    assert set(expected) - set(found["plate_sample"]["stays"]) == {"weights"}
+    assert {"outcome", "x" if "vrnn" in kind else "measurements"} <= set(found["observed"])

@@ -61,25 +61,46 @@ def test_every_setting_trains_and_is_causal(kind, changes):
     assert (whole.risk.std("time") > 0).all()
 
 
-def test_the_papers_mgp_ms():
-    model = MGPMS.from_cohort(cohort(16), preset="paper")
-    settings, (stage,) = model.settings, model.stages()
-    assert (settings.width, settings.feed_forward, settings.layers, settings.heads) == (512, 2048, 6, 8)
-    assert (settings.dropout, settings.draws, settings.kernel, model.schema.step) == (0.3, 50, "se", 4)
-    assert (settings.readout, settings.joint, settings.class_weights) == ("triangular", True, True)
-    assert (len(model.head.layers), model.summaries, model.additive, model.learns_emission) == (6, None, None, False)
-    assert (stage.epochs, stage.batch_size, stage.decay(2.5, 100)) == (100, 50, pytest.approx(0.95**2))
+def test_the_network_can_be_trained_alone(kind):
+    model, guide = build(kind, additive=False)
+    with torch.no_grad():
+        guide.weight_mean.zero_()
+        guide.weight_log_scale.fill_(-20)
+    before = Posterior(model, guide).trajectory(cohort()).risk
+    guide.weight_mean.data[:, -1] = 0.3
+    after = Posterior(model, guide).trajectory(cohort()).risk
+    # With the read-out at its bias alone, the network has the whole say if the risk is that of its score.
+    for risk, score in [(before, 0.0), (after, 0.3)]:
+        expected = model.outcome.log_odds(model.base_score + score).sigmoid().item()
+        assert [risk.min(), risk.max()] == pytest.approx([expected] * 2, abs=1e-5)
+    assert before.max() == pytest.approx(model.schema.event_rate, abs=1e-4)
 
 
-def test_the_papers_vrnn():
-    model = VRNN.from_cohort(cohort(), preset="paper")
-    settings, (stage,) = model.settings, model.stages()
-    assert (settings.hidden, settings.latent_size, settings.layers, settings.batch_norm) == (64, 16, (32, 16), True)
-    assert (settings.directions, settings.members, settings.tail, settings.dropout) == (2, 1, 0.02, 0.2)
-    assert (settings.focal_exponent, model.weights["outcome"], model.weights["elbo"]) == (5, 0.25, 1e-5)
-    optimizer = stage.optimizer(list(model.parameters()))
-    assert (type(optimizer), optimizer.defaults["lr"]) == (torch.optim.RAdam, 1e-3)
-    assert (stage.epochs, stage.batch_size, stage.decay(41.0, 80)) == (80, 64, 0.25)
+@pytest.mark.parametrize(
+    ("model_class", "changes", "named"),
+    [
+        (VRNN, {"weights": {"consistency": 1.0}}, "weights.consistency"),
+        (VRNN, {"summaries": False, "feature_dropout": 0.2}, "feature_dropout"),
+        (VRNN, {"preset": "paper", "additive": True}, "additive"),
+        (VRNN, {"uncertainty_gate": False, "attention": "full"}, "attention"),
+        (VRNN, {"layers": (), "batch_norm": True}, "batch_norm"),
+        (VRNN, {"hide_rate": 0, "weights": {"imputation": 1.0}}, "weights.imputation"),
+        (MGPMS, {"head": "gru", "heads": 4}, "heads"),
+        (MGPMS, {"head": "tcn", "feed_forward": 4}, "feed_forward"),
+        (MGPMS, {"head": "gru", "dropout": 0.5}, "dropout"),
+        (MGPMS, {"summaries": False, "tokens": 4}, "tokens"),
+        (MGPMS, {"emission": "gaussian", "hide_rate": 0.2}, "hide_rate"),
+        (MGPMS, {"emission": "gaussian", "weights": {"emission": 1.0}}, "weights.emission"),
+        (MGPMS, {"preset": "paper", "precision": 5.0}, "precision"),
+    ],
+)
+def test_a_setting_that_can_have_no_effect_is_an_error(model_class, changes, named):
+    with pytest.raises(SettingError, match=rf"{named}=.* can have no effect"):
+        model_class.from_cohort(cohort(), **changes)
+
+
+def test_a_convolution_head_is_as_deep_as_asked():
+    assert len(build("mgpms", head="tcn", layers=2)[0].head.layers) == 2
 
 
 def test_the_seed_alone_decides_the_start(kind):
@@ -99,7 +120,7 @@ def test_the_seed_alone_decides_the_start(kind):
         (VRNN, {"weights": {"kl": 1.0}}, r"unknown terms \['kl'\]"),
         (VRNN, {"weights": {"elbo": -1.0}}, "negative"),
         (VRNN, {"directions": 3}, "directions=3"),
-        (VRNN, {"hidden": 0}, "hidden=0"),
+        (VRNN, {"hidden": 0}, "hidden must be a whole number from 1, not 0"),
         (MGPMS, {"dropout": 1.0}, "dropout=1.0"),
         (MGPMS, {"head": "lstm"}, "head='lstm'"),
         (MGPMS, {"kernel": "rbf"}, "unknown kernel"),

@@ -44,14 +44,15 @@ def additive_log_factor(model, series, context, label):
 
 
 def emission_log_factor(model, batch, mean, scale):
-    """Minus the pinball loss of the hidden cells, from estimates [stay, time, feature]."""
+    """The hidden cells' pinball loss as a log density, from estimates [stay, time, feature]."""
     if not model.learns_emission:
         return 0.0
     knots = model.emission(mean, scale, batch)
     levels = Normal(0.0, 1.0).cdf((torch.arange(KNOTS, dtype=torch.float64) - KNOTS // 2) * SPACING)
     error = batch.target_values[:, None] - knots
     loss = torch.maximum(levels * error, (levels - 1) * error).sum(1)
-    return -model.weights["emission"] * (loss / scale.flatten()[batch.targets].detach().clamp(min=0.1)).sum()
+    unit = scale.flatten()[batch.targets].clamp(min=0.1)
+    return -model.weights["emission"] * (loss / unit + unit.log() / SPACING).sum()
 
 
 def global_terms(model, guide, noise, penalised, analytic):
@@ -123,7 +124,7 @@ def vrnn_lane(model, guide, batch, lane, noise, analytic):
             delta.append(1 + (1 - before) * delta[-1])  # 2
         context = x.new_zeros(length, settings.hidden * settings.summaries)
         if settings.summaries and not backward:
-            context = F.gelu(token(model, lane, *(part[stay, :length] for part in model.summaries(batch))))
+            context = F.gelu(token(model, lane, *(part[stay, :length] for part in model.summaries(batch)[:2])))
         records.append((x, m, torch.stack(delta).clamp(max=model.schema.usual_steps), context))
 
     elbo, steps = 0.0, [[] for _ in lengths]
@@ -159,11 +160,10 @@ def vrnn_loss(model, guide, batch, noise, analytic):
         label, probed = batch.labels[stay], states.detach() if settings.trajectory_probe else states
         running, final = sum(focal(rows[member], probed[member], label) for member in range(members)), 0.0
         if model.additive:
-            additive = additive_log_factor(model, *(part[stay, :length] for part in model.summaries(batch)), label)
+            additive = additive_log_factor(model, *(part[stay, :length] for part in model.summaries(batch)[:2]), label)
             running = running + additive
         if len(rows) > members:
             final = sum(focal(rows[members + lane], states[lane, -1], label) for lane in lanes)
-            final = final + (additive[-1] if model.additive else 0)
         total = total + weight["outcome"] * (running @ step_weight(model, torch.arange(length)) + final)
     errors = estimates[0].flatten(1)[:, batch.targets] - batch.target_values
     total = total - weight["imputation"] * errors.abs().sum()  # 24
@@ -207,7 +207,7 @@ def mgpms_outcome(model, batch, stay, rows, grid, spread):
     settings, length, label, rate = model.settings, batch.lengths[stay], batch.labels[stay], model.schema.event_rate
     steps, total = torch.arange((length - 1) % model.stride, length, model.stride), 0.0
     if settings.summaries:
-        inputs = [part[stay, steps] for part in model.summaries(batch, None, (grid, spread))]
+        inputs = [part[stay, steps] for part in model.summaries(batch, None, (grid, spread))[:2]]
         total = additive_log_factor(model, *inputs, label)
     else:
         inputs, column = (grid[stay, steps], batch.treatments[stay, steps]), torch.arange(settings.width).double()

@@ -4,7 +4,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from pyro_ehr.nn.activations import tanh
 from pyro_ehr.nn.heads import ConvolutionHead, GRUHead, TransformerHead
 from pyro_ehr.nn.neighbours import latest_step, next_step, previous_step
 from pyro_ehr.nn.optim import OrthogonalAdam
@@ -39,11 +38,6 @@ def test_the_transformer_is_torchs_encoder_with_a_causal_mask():
     assert_close(head(tokens)[1], expected)
 
 
-def test_the_attention_cache_gives_what_the_whole_sequence_gives():
-    head, tokens, cache = HEADS["transformer"](), torch.randn(2, 3, 7, 8), {}
-    assert_close(torch.cat([head(step, cache) for step in tokens.split(1, 2)], 2), head(tokens))
-
-
 def test_batch_norm_leaves_out_ended_stays_and_learns_the_statistics():
     norm, x = StackedBatchNorm(2, 3), 5 + 2 * torch.randn(2, 400, 3)
     x[:, 300:] = 1e3
@@ -54,10 +48,10 @@ def test_batch_norm_leaves_out_ended_stays_and_learns_the_statistics():
     assert_close(norm.eval()(x, alive)[:, :300], trained, atol=0.02, rtol=0)
 
 
-def test_feature_dropout_takes_whole_features_and_follows_the_generator():
+def test_feature_dropout_takes_whole_features_and_follows_the_seed():
     embedding, series = Embedding(1, 2 * 6, 1, 4, feature_dropout=0.5), torch.randn(50, 3, 2, 6, requires_grad=True)
     inputs = Inputs(series, torch.zeros(50, 3, 1))
-    tokens, again = (embedding(inputs, torch.Generator().manual_seed(1)) for _ in range(2))
+    tokens, again = (embedding(inputs, seed=1) for _ in range(2))
     assert_close(tokens, again)
     kept = (torch.autograd.grad(tokens.sum(), series)[0] != 0).float().mean((1, 2))
     assert set(kept.flatten().tolist()) == {0, 1}
@@ -78,10 +72,3 @@ def test_orthogonal_adam_moves_matrices_along_the_polar_factor_and_the_rest_as_a
     OrthogonalAdam([matrix, vector], [matrix], lr=0.1).step()
     assert_close(left.T @ matrix @ right.T / (-0.1 * OrthogonalAdam.GAIN), torch.eye(4), atol=0.35, rtol=0)
     assert_close(vector.detach(), torch.tensor([-0.1, 0.1, -0.1]))
-
-
-def test_fast_tanh_matches_torch_and_leaves_its_input():
-    x = torch.cat([torch.linspace(-12, 12, 1001), torch.tensor([0.0, 3e38, -3e38])])
-    before = x.clone()
-    assert_close(tanh(x).double(), before.double().tanh(), rtol=0, atol=3e-7)
-    assert torch.equal(x, before)

@@ -2,7 +2,7 @@ import torch
 from torch.distributions import Normal
 from torch.testing import assert_close
 
-from pyro_ehr.nn.quantiles import KNOTS, gaussian_knots, log_density, pinball_loss, value_at
+from pyro_ehr.nn.quantiles import KNOTS, gaussian_knots, log_density, pinball_loss, pinball_surprise, value_at
 
 SKEWED = torch.linspace(-2, 1, KNOTS, dtype=torch.float64).exp()
 STANDARD = Normal(0.0, 1.0)
@@ -34,3 +34,9 @@ def test_the_loss_is_least_at_the_true_knots():
 
 def test_tied_knots_give_a_finite_density():
     assert log_density(torch.zeros(2, KNOTS), torch.tensor([0.0, 1.0])).isfinite().all()
+
+
+def test_the_surprise_is_least_near_the_true_scale():
+    sample, scales = 2 * STANDARD.icdf((torch.arange(2000) + 0.5) / 2000), torch.linspace(1, 4, 61)
+    knots = gaussian_knots(torch.tensor(0.0), torch.tensor(2.0))
+    assert abs(scales[pinball_surprise(knots, sample, scales[:, None]).mean(1).argmin()] - 2) < 0.1

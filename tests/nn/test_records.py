@@ -1,14 +1,11 @@
 """The networks that read a batch's record: the summaries and the emission."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from pyro_ehr import datasets
-from pyro_ehr.data.batch import Memory
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.nn.emission import QuantileEmission
@@ -45,15 +42,12 @@ def test_the_levels_are_the_last_value_and_the_means_so_far(batch, summaries):
 
 
 def test_summaries_step_by_step_and_at_chosen_steps_equal_the_whole(batch, summaries):
-    whole, memory = summaries(batch), Memory()
+    whole, state = summaries(batch)[:2], None
     for step in range(batch.steps):
-        live = summaries(replace(batch.step(step), memory=memory))
+        *live, state = summaries(batch.step(step), past=state)
         assert_close(tuple(live), tuple(part[:, [step]] for part in whole), atol=1e-4, rtol=0)
-        memory = memory.after(1)
     steps = torch.randint(batch.steps, (len(batch), 3))
-    assert_close(
-        tuple(summaries(batch, steps)), tuple(part[torch.arange(len(batch))[:, None], steps] for part in whole)
-    )
+    assert_close(summaries(batch, steps)[:2], tuple(part[torch.arange(len(batch))[:, None], steps] for part in whole))
 
 
 def emitted(emission, batch):

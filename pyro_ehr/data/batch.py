@@ -69,6 +69,7 @@ class Batch(_Tensors):
         query: "objective" in training; otherwise the one result that `Posterior` wants.
         terms: the terms of the objective to score, or None for all.
         experts: the experts whose risk is wanted.
+        withheld: [stay] the member of the network that `fit` keeps from learning each stay's label, if any.
         cache: results of frozen parts, which `fit` keeps between epochs.
         start, state: the steps that went before, and what the model returned for them, when a stay is followed live.
         memo: work that the guide leaves for the model. A copy of the batch starts without it.
@@ -93,6 +94,7 @@ class Batch(_Tensors):
     terms: frozenset[str] | None = None
     experts: frozenset[str] = EXPERTS
     cache: dict[str, Any] | None = None
+    withheld: Tensor | None = None
     start: int = 0
     state: Any = None
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)

@@ -50,6 +50,8 @@ class Grid:
     ) -> None:
         self.schema, self.static, self.labels, self.steps = schema, static, labels, Ragged.of(lengths)
         self.ids = ids
+        # See `Batch.withheld`.
+        self.withheld: NDArray[np.intp] | None = None
         total, width = lengths.sum(), len(schema.features)
         step = self._step_of(measurements)
         # Asking for the index makes the sort a stable one, which is faster on events that are nearly in order.
@@ -127,6 +129,7 @@ class Grid:
             ids=self.ids[positions],
             positions=positions,
             lengths=self.lengths[positions],
+            withheld=None if self.withheld is None else tensor(self.withheld[positions]),
         )
 
     def measured(self, positions: NDArray[np.intp]) -> NDArray[np.float64]:

@@ -62,7 +62,7 @@ class Guide(nn.Module):
         register(self, "guide")
         if self.model.needs_risk(batch):
             normal = unchecked_normal(self.weight_mean, self.weight_log_scale.exp())
-            self.model.sample_weights(normal.to_event(2))
+            self.model.sample_weights(normal.to_event(2), batch)
         self.sample_latents(batch)
 
 

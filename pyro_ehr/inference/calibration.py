@@ -1,11 +1,11 @@
-"""Recalibrating risks on held-out stays."""
+"""Recalibrating risks, and sharing them between the experts, on stays that they did not learn from."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize
-from scipy.special import log_expit
+from scipy.special import expit, log_expit, logit, ndtri, softmax
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.errors import DataError
@@ -13,6 +13,8 @@ from pyro_ehr.errors import DataError
 # The scale of a Student-t prior on the log slope and on the shift. A few events leave the risks nearly as they are,
 # and its heavy tails still let clear evidence move them far.
 SHRINKAGE = 0.15
+# The prior standard deviation of the log odds of the network's share.
+SHARE_SPREAD = 0.7
 
 
 def require_both_outcomes(validation: Cohort) -> None:
@@ -23,24 +25,57 @@ def require_both_outcomes(validation: Cohort) -> None:
 
 @dataclass(frozen=True)
 class Calibration:
-    """A rising linear map of the log odds."""
+    """A rising linear map of the log odds. Its slope and its shift at `centre` have these posterior spreads."""
 
     slope: float = 1.0
     intercept: float = 0.0
+    centre: float = 0.0
+    slope_spread: float = 0.0
+    shift_spread: float = 0.0
 
     def __call__(self, log_odds: NDArray) -> NDArray:
         return self.slope * log_odds + self.intercept
 
+    def band(self, band: NDArray, interval: float) -> NDArray:
+        """Map the log odds [3, ...] of a risk and its interval's ends, and widen that by the map's own uncertainty."""
+        risk, low, high = self(band)
+        doubt = ndtri((1 + interval) / 2) * np.hypot(self.shift_spread, self.slope_spread * (band[0] - self.centre))
+        return np.array([risk, risk - np.hypot(risk - low, doubt), risk + np.hypot(high - risk, doubt)])
+
+    def drawn(self, log_odds: NDArray, rng: np.random.Generator) -> NDArray:
+        """Map each draw of `log_odds` [..., draw] by a draw of the map."""
+        shift, tilt = rng.standard_normal((2, log_odds.shape[-1]))
+        return self(log_odds) + self.shift_spread * shift + self.slope_spread * tilt * (log_odds - self.centre)
+
     @classmethod
     def learn(cls, log_odds: NDArray, labels: NDArray, weights: NDArray) -> "Calibration":
         """The most probable map, for flat arrays. The `weights` of one stay's rows should add up to about 1."""
-        # Around the information-weighted centre, slope and shift are nearly independent.
-        centre = np.average(log_odds, weights=weights * np.exp(log_expit(log_odds) + log_expit(-log_odds)) + 1e-12)
+        return _most_probable(log_odds, labels, weights)[0]
 
-        def cost(parameters: NDArray) -> float:
-            mapped = np.exp(parameters[0]) * (log_odds - centre) + centre + parameters[1]
-            penalty = 2 * np.log1p((parameters / SHRINKAGE) ** 2 / 3).sum()
-            return penalty - weights @ log_expit(mapped * (2 * labels - 1))
 
-        log_slope, shift = minimize(cost, np.zeros(2), method="L-BFGS-B", bounds=[(-4, 4), (-20, 20)]).x
-        return cls(float(np.exp(log_slope)), float(centre * (1 - np.exp(log_slope)) + shift))
+def learn_share(additive: NDArray, network: NDArray, labels: NDArray, expected: float) -> float:
+    """The posterior mean of the network's share of the log odds, given each expert's for stays that it never saw."""
+    shares = expit(logit(expected) + SHARE_SPREAD * (scores := np.linspace(-4, 4, 17)))
+    costs = [
+        _most_probable(additive + share * (network - additive), labels, np.ones(len(labels)))[1] for share in shares
+    ]
+    return float(softmax(-np.array(costs) - scores**2 / 2) @ shares)
+
+
+def _most_probable(log_odds: NDArray, labels: NDArray, weights: NDArray) -> tuple[Calibration, float]:
+    """The map, and minus its log posterior density."""
+    # Around the information-weighted centre, slope and shift are nearly independent.
+    centre = np.average(log_odds, weights=weights * expit(log_odds) * expit(-log_odds) + 1e-12)
+
+    def mapped(parameters: NDArray) -> NDArray:
+        return np.exp(parameters[0]) * (log_odds - centre) + centre + parameters[1]
+
+    def cost(parameters: NDArray) -> float:
+        penalty = 2 * np.log1p((parameters / SHRINKAGE) ** 2 / 3).sum()
+        return penalty - weights @ log_expit(mapped(parameters) * (2 * labels - 1))
+
+    best = minimize(cost, np.zeros(2), method="L-BFGS-B", bounds=[(-4, 4), (-20, 20)])
+    slope, information = np.exp(best.x[0]), weights * expit(mapped(best.x)) * expit(-mapped(best.x))
+    of_data = np.array([information @ (slope * (log_odds - centre)) ** 2, information.sum()])
+    spreads = (of_data + 4 / (3 * SHRINKAGE**2 + best.x**2)) ** -0.5 * [slope, 1]
+    return Calibration(*map(float, (slope, centre * (1 - slope) + best.x[1], centre, *spreads))), best.fun

@@ -107,12 +107,14 @@ def check_outcomes(
     """For a grid of labelled stays. The prior predictive draws the weights from their prior, given the measurements."""
 
     def chosen(batch: Batch, count: int, guided: bool) -> NDArray:
-        drawn, _ = risk.log_odds_draws(pair, batch, guided)
-        return drawn[:, 0, np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)]
+        rows = risk.expert_draws(pair, batch, guided)[0][:, 0]
+        drawn = (pair.core.additive.drawn(rows) if pair.core.additive else rows.flatten(1)).float().cpu().numpy()
+        return drawn[:, np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)]
 
     posterior, prior = np.empty((len(grid), draws)), np.empty((len(grid), prior_draws))
     for group, batch in risk.batches(pair, grid, "risk"):
-        posterior[group], prior[group] = calibration(chosen(batch, draws, True)), chosen(batch, prior_draws, False)
+        posterior[group], prior[group] = chosen(batch, draws, True), chosen(batch, prior_draws, False)
+    posterior = calibration.drawn(posterior, np.random.default_rng(seed))
     chance = np.stack(
         [np.random.default_rng(stay_bits(stay, seed, "outcome")).random(draws + prior_draws) for stay in stays]
     )

@@ -52,10 +52,10 @@ class Team:
         dist.all_reduce(total)
         return total.item() / self.size
 
-    def agree_on(self, module: nn.Module) -> None:
-        """Take the first process's batch-norm statistics, which each forward pass moves apart."""
-        for buffer in module.buffers() if self.size > 1 else ():
-            dist.broadcast(buffer, 0)
+    def agree_on(self, module: nn.Module, parameters: bool = False) -> None:
+        """Take the first process's batch-norm statistics, which each forward pass moves apart, or all its weights."""
+        for tensor in [*module.buffers(), *(module.parameters() if parameters else ())] if self.size > 1 else ():
+            dist.broadcast(tensor.detach(), 0)
 
     def from_first(self, value: object) -> object:
         """The first process's `value`, for machines that share no disk."""

@@ -1,6 +1,8 @@
 """`fit`: the model's own objective, with validation, early stopping, recalibration and checkpoints."""
 
 import hashlib
+import math
+import time
 import warnings
 from dataclasses import replace
 from numbers import Real
@@ -18,6 +20,7 @@ from pyro_ehr.files import PathLike
 from pyro_ehr.inference.calibration import require_both_outcomes
 from pyro_ehr.inference.checkpoints import Checkpoints
 from pyro_ehr.inference.distributed import team_on
+from pyro_ehr.inference.experts import Experts, cross_fits
 from pyro_ehr.inference.objective import Objective
 from pyro_ehr.inference.outline import outline
 from pyro_ehr.inference.pair import Pair, Program
@@ -70,35 +73,48 @@ def fit(
     planned = core.stages()
     stages = [_adjusted(stage, epochs, batch_size) for stage in planned]
     longer = any(stage.epochs > plan.epochs for stage, plan in zip(stages, planned, strict=True))
-    train, held_out = _split(train, validation, longer or core.settings.recipe == "paper", seed)
+    # Members that leave folds out recalibrate the risk, so stays are held out only where training must be stopped.
+    may_overfit = longer or core.settings.recipe == "paper"
+    validation = 0 if validation is None and cross_fits(core) and not may_overfit else validation
+    train, held_out = _split(train, validation, may_overfit, seed)
     if held_out is not None:
         core.schema.check(held_out)
-    grids = core.grid(train), None if held_out is None else core.grid(held_out)
+    cohorts = [train] if held_out is None else [train, held_out]
+    grids = list(map(core.grid, cohorts))
 
     pair.modules.to(usable_device(device))
     team = team_on(core.device)
     probe = core.place(grids[0].batch(np.arange(min(2, len(train)))))
     objective = Objective(pair, probe, elbo)
-    data = [_fingerprint(grid) for grid in grids if grid is not None and checkpoints is not None]
+    experts = Experts(objective, cohorts, grids, probe, seed)
+    data = [_fingerprint(grid) for grid in grids if checkpoints is not None]
     options = seed, epochs, batch_size, team.size, type(objective.elbo).__name__, objective.elbo.num_particles
     identity = data, core.schema, core.settings, core.weights, core.seed, options, outline(pair)
     saver = Checkpoints(checkpoints, identity, objective, team)
-    state = saver.resume()
+    state, plan = saver.resume(), experts.plan(stages)
     try:
-        while state.stage < len(stages):
-            run = StageRun(objective, stages[state.stage], *grids, team, [seed, state.stage])
-            run.run(state, saver.save, progress and team.rank == 0)
+        while state.stage < len(plan):
+            if stage := plan[state.stage]:
+                run = StageRun(objective, stage, grids[0], [*grids, None][1], team, [seed, state.stage])
+                run.run(state, saver.save, progress and team.rank == 0)
+            else:
+                started, loss = time.perf_counter(), experts.fit_additive()
+                team.agree_on(objective, parameters=True)
+                state.history.append(["additive", 1, loss, math.nan, time.perf_counter() - started])
             state = Progress(state.stage + 1, history=state.history)
             saver.save(state)
     except KeyboardInterrupt:
-        if any(stage.main for stage in stages[state.stage + bool(state.epoch) :]):
+        if any(stage and stage.main for stage in plan[state.stage + bool(state.epoch) :]):
             raise
-        unfinished = [stage.name for stage in stages[state.stage :]]
+        unfinished = [stage.name if stage else "additive" for stage in plan[state.stage :]]
         warnings.warn(f"fit was interrupted and kept the best weights so far; unfinished: {unfinished}", stacklevel=2)
+    calibration = experts.weigh()
     posterior = Posterior(model, guide)
     posterior.history = pd.DataFrame(state.history, columns=HISTORY)
+    if calibration:
+        posterior.calibrations = dict.fromkeys(posterior.calibrations, calibration)
     # A share of a tiny cohort may hold no event. It can stop the training, but would only mislead the calibration.
-    if core.predicts_risk and held_out is not None and held_out.labels.nunique() == 2:
+    elif core.predicts_risk and not experts.additive and held_out is not None and held_out.labels.nunique() == 2:
         return posterior.recalibrate(held_out)
     return posterior
 

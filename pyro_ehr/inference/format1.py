@@ -28,4 +28,7 @@ def upgraded(config: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[s
             "emission" in stages if stages else settings["weights"].get("emission", 0) > 0
         ),
     }
-    return config | {"settings": settings}, tensors | added
+    renamed = {f"model.additive.{name}": f"model.additive.ramps.{name}" for name in ("slopes", "offsets", "centres")}
+    renamed["model.additive.ramps"] = "model.additive.ramp_weights"
+    settings["additive"] = "point" if "model.additive.ramps" in tensors else False
+    return config | {"settings": settings}, {renamed.get(name, name): part for name, part in tensors.items()} | added

@@ -137,4 +137,4 @@ class Monitor:
                 if carries:
                     self._states[first + steps] = state
         self._states = {step: state for step, state in self._states.items() if not 0 < step <= last - KEPT_STEPS}
-        return expit(self._calibration(risk.summarise(draws[0, -1], self.interval))).tolist()
+        return expit(self._calibration.band(risk.summarise(draws[0, -1], self.interval), self.interval)).tolist()

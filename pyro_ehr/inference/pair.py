@@ -26,6 +26,8 @@ Program = Callable[[Batch], Any]
 class Pair:
     model: Program
     guide: Program
+    # Draws that are costly to make, where the weights cannot change.
+    fixed_draws: dict[Any, Tensor] | None = None
 
     def __post_init__(self) -> None:
         core, guide = self.core, unwrap(self.guide)
@@ -95,7 +97,7 @@ class Pair:
 
         Many draws are taken at once. They add leading axes: [path] in the plate of stays, and [draw, 1] outside it.
         """
-        draws = SharedDraws(global_draws, self.core.paths, batch.start + batch.steps)
+        draws = SharedDraws(global_draws, self.core.paths, batch.start + batch.steps, self.fixed_draws)
         if batch.cache:
             batch.cache.clear()
         with self.evaluating(), unchecked(), draws:

@@ -226,7 +226,7 @@ class Posterior:
     def _risks(self, cohort: Cohort, query: Query, interval: float) -> xr.Dataset:
         tails(interval)
         log_odds = risk.log_odds(self._pair, self._pair.core.grid(cohort), query, interval)
-        risks = expit(self.calibrations[query](log_odds))
+        risks = expit(self.calibrations[query].band(log_odds, interval))
         return xr.Dataset(
             {name: (("stay", "time"), values) for name, values in zip(("risk", "low", "high"), risks, strict=True)},
             {"stay": cohort.stays, "time": self.schema.times(risks.shape[-1])},

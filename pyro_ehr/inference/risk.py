@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
+from torch import Tensor
 
 from pyro_ehr.arguments import tails
 from pyro_ehr.data.batch import Batch, Query
@@ -13,6 +14,7 @@ from pyro_ehr.data.grid import Grid
 from pyro_ehr.errors import DataError, TrainingError
 from pyro_ehr.inference.calibration import Calibration
 from pyro_ehr.inference.pair import Pair
+from pyro_ehr.models.additive import Additive
 
 DRAWS = 64
 # The weights' draws are cheap, and with too few of them the interval would miss the model's own uncertainty.
@@ -21,17 +23,33 @@ LEAST_WEIGHT_DRAWS = 16
 MOST_LOG_ODDS = 35.0
 
 
-def log_odds_draws(pair: Pair, batch: Batch, guided: bool = True) -> tuple[NDArray[np.float32], Any]:
-    """[stay, step, draw] over the weights, the latent paths and the members, and the model's state."""
+def expert_draws(pair: Pair, batch: Batch, guided: bool = True) -> tuple[Tensor, Any]:
+    """The log odds [stay, step, draw, row] over the weights and the latent paths, and the model's state."""
     if not pair.core.predicts_risk:
         raise DataError("this model was trained without labels, so it imputes and gives no risk")
-    sites, state = pair.run(batch, max(LEAST_WEIGHT_DRAWS, DRAWS // pair.core.paths), guided)
+    count = DRAWS if isinstance(pair.core.additive, Additive) else max(LEAST_WEIGHT_DRAWS, DRAWS // pair.core.paths)
+    sites, state = pair.run(batch, count, guided)
     rows = sites["log_odds"].movedim((-3, -1), (0, 1))
-    rows = rows.reshape(*rows.shape[:2], -1, rows.shape[-1])
+    return rows.reshape(*rows.shape[:2], -1, rows.shape[-1]), state
+
+
+def log_odds_draws(pair: Pair, batch: Batch) -> tuple[NDArray[np.float32], Any]:
+    """[stay, step, draw] of the pooled log odds, and the model's state."""
+    rows, state = expert_draws(pair, batch)
     draws = (pair.core.additive.pooled(rows) if pair.core.additive else rows.flatten(2)).float().cpu().numpy()
     if not np.isfinite(draws).all():
         raise TrainingError("the model gives risks that are not finite; its training has diverged")
     return draws, state
+
+
+def by_expert(pair: Pair, grid: Grid) -> NDArray[np.float64]:
+    """[stay, row] each expert's mean log odds at the stay's last step."""
+    parts = [
+        (group, expert_draws(pair, batch)[0][:, 0].mean(1).cpu().numpy())
+        for group, batch in batches(pair, grid, "risk")
+    ]
+    stays, rows = map(np.concatenate, zip(*parts, strict=True))
+    return rows[np.argsort(stays)].astype(np.float64)
 
 
 def batches(pair: Pair, grid: Grid, query: Query) -> Iterator[tuple[NDArray, Batch]]:

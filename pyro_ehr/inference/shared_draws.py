@@ -12,6 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_ehr.data.grid import MAX_STEPS
+from pyro_ehr.models.informed_normal import InformedNormal
 
 
 class SharedDraws(Messenger):
@@ -21,10 +22,11 @@ class SharedDraws(Messenger):
         values: of every site so far, by name.
     """
 
-    def __init__(self, global_draws: int, paths: int, steps: int) -> None:
+    def __init__(self, global_draws: int, paths: int, steps: int, fixed: dict[Any, Tensor] | None) -> None:
         super().__init__()
         self.global_draws, self.paths, self.steps = global_draws, paths, steps
         self.values: dict[str, Tensor] = {}
+        self.fixed = {} if fixed is None else fixed
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["value"] is None and not site_is_subsample(msg):
@@ -38,6 +40,12 @@ class SharedDraws(Messenger):
         fn = normal = msg["fn"]
         per_stay = any(frame.name == "stays" for frame in msg["cond_indep_stack"])
         leading = (self.paths, 1) if per_stay else (self.global_draws, 1, 1)
+        if isinstance(fn, InformedNormal):
+            like = fn.whitened_mean
+            if (key := (msg["name"], leading, like.device, like.dtype)) not in self.fixed:
+                noise = _noise(msg["name"], leading[0], tuple(fn.event_shape), like.device, like.dtype)
+                self.fixed[key] = fn.from_noise(noise).view(*leading, -1)
+            return self.fixed[key]
         while isinstance(normal, torch.distributions.Independent | dist.MaskedDistribution):
             normal = normal.base_dist
         if not isinstance(normal, torch.distributions.Normal) or (fn.batch_shape and not per_stay):

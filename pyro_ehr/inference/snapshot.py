@@ -16,7 +16,6 @@ from torch.distributions import transform_to
 from pyro_ehr.errors import SettingError
 from pyro_ehr.inference.outline import follows_from_settings, is_ours, user_functions
 from pyro_ehr.inference.pair import Pair, Program
-from pyro_ehr.models import Model
 from pyro_ehr.runtime import TURN
 
 
@@ -36,6 +35,7 @@ class Snapshot(Pair):
             self.watched = None if copies else {name: w.clone() for name, w in live.modules.state_dict().items()}
             if copies:
                 self.modules.eval()
+            self.fixed_draws = {}
             stored = pyro.get_param_store().get_state()
             self.parameters = {
                 name: (tensor.detach().clone(), stored["constraints"][name])
@@ -56,7 +56,7 @@ class Snapshot(Pair):
     def may_carry_state(self) -> bool:
         """Whether the story's state is all that a later step needs. Only the class that wrote it can know."""
         model = type(self.core)
-        vouched = "story" in vars(model) and model.offset is Model.offset
+        vouched = "story" in vars(model) and not self.core.has_offset
         return vouched and is_ours(type(self.guide)) and self.needs_no_code
 
     def stored(self) -> dict[str, Tensor]:

@@ -47,7 +47,8 @@ class StageRun:
     def __init__(
         self, objective: Objective, stage: Stage, train: Grid, validation: Grid | None, team: Team, seed: list[int]
     ) -> None:
-        self.objective, self.stage, self.train, self.validation = objective, stage, train, validation
+        self.objective, self.stage, self.train = objective, stage, train
+        self.validation = validation if stage.judged_by else None
         self.team, self.seed, self.model = team, seed, objective.pair.core
         self.steps = -(-min(len(train), stage.stays or len(train)) // stage.batch_size)
         self._kept: tuple[int, list[Weighted]] = -1, []

@@ -24,11 +24,12 @@ from pyro_ehr.errors import SettingError
 from pyro_ehr.gp import MultitaskGP, Solver, time_kernels
 from pyro_ehr.gp.variogram import match_moments
 from pyro_ehr.models import stages
+from pyro_ehr.models.additive import Additive
 from pyro_ehr.models.experts import Risk, Weights, aligned, judge
 from pyro_ehr.models.parameters import register
+from pyro_ehr.models.point_additive import PointAdditive
 from pyro_ehr.models.settings import Settings
 from pyro_ehr.models.sites import per_stay, predicting, unchecked_normal
-from pyro_ehr.nn.additive import AdditiveRisk
 from pyro_ehr.nn.emission import GaussianEmission, QuantileEmission, at_targets
 from pyro_ehr.nn.quantiles import pinball_surprise
 from pyro_ehr.nn.summaries import Inputs, Summaries
@@ -85,7 +86,7 @@ class Model(nn.Module):
         self.emission: nn.Module = GaussianEmission()
         if settings.emission == "quantile":
             self.emission = QuantileEmission(features, len(schema.static_columns), schema.steps)
-        self.additive: AdditiveRisk | None = None
+        self.additive: Additive | PointAdditive | None = None
         self.summaries: Summaries | None = None
         self.register_buffer("base_score", self.outcome.score(torch.tensor(self.base_log_odds)))
         self.register_buffer("emission_is_trained", torch.tensor(False))
@@ -113,20 +114,29 @@ class Model(nn.Module):
     def initialise(self, sample: Grid) -> None:
         """Take starting values from some training stays."""
         match_moments(self.gp, sample.batch(np.arange(len(sample))), self.schema.step)
-        if self.summaries:
-            stays = min(len(sample), max(1, SAMPLE_STEPS // 4 // self.schema.steps))
-            batch = self.place(sample.batch(np.arange(stays)))
-            series, context = (part[batch.valid] for part in self.summaries(batch, None, self.estimate(batch))[:2])
-            self.summaries.standardise(series)
-            if self.additive:
-                self.additive.place_ramps(Inputs(self.summaries.standardised_(series), context))
+        if not self.summaries:
+            return
+        # A few steps of many stays say more than all steps of a few.
+        batch, rng = self.place(sample.batch(np.arange(len(sample)))), np.random.default_rng(0)
+        steps = torch.from_numpy(rng.integers(batch.lengths[:, None], size=(len(batch), 6)))
+        series, context = (part.flatten(0, 1) for part in self.summaries(batch, steps, self.estimate(batch))[:2])
+        measured = self.summaries.standardise(series)
+        if self.additive:
+            weights, rate = self.step_weights(batch, steps).flatten(), self.schema.event_rate
+            information = weights / weights.sum() * self.schema.labelled * rate * (1 - rate)
+            self.additive.initialise(Inputs(self.summaries.standardised_(series), context), measured, information)
+
+    def for_network(self, inputs: Inputs) -> Inputs:
+        return self.additive.weigh(inputs) if self.additive else inputs
 
     def add_summaries(self, estimated: bool) -> Summaries:
         """Give the model running summaries and, as its settings say, the additive expert on them."""
         schema = self.schema
         sizes = len(schema.features), len(schema.treatments), len(schema.static_columns), schema.usual_steps
         self.summaries = Summaries(*sizes, estimated)
-        self.additive = AdditiveRisk(self.summaries) if self.predicts_risk and self.settings.additive else None
+        if self.predicts_risk and self.settings.additive:
+            point = self.settings.additive == "point"
+            self.additive = PointAdditive(self.summaries) if point else Additive(self.summaries, schema, self.settings)
         return self.summaries
 
     def estimate(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
@@ -172,6 +182,10 @@ class Model(nn.Module):
     @property
     def learns_emission(self) -> bool:
         return any(True for _ in self.emission.parameters())
+
+    @property
+    def has_offset(self) -> bool:
+        return getattr(self.offset, "__func__", None) is not Model.offset
 
     @property
     def base_log_odds(self) -> float:
@@ -266,29 +280,36 @@ class Model(nn.Module):
     def needs_network(self, batch: Batch) -> bool:
         return self.needs_risk(batch) and "network" in batch.experts
 
-    def sample_weights(self, distribution: dist.TorchDistribution) -> Tensor:
-        """The site "weights", for model and guide alike. Returns [..., row, size]."""
+    def needs_additive(self, batch: Batch) -> bool:
+        return self.needs_risk(batch) and "additive" in batch.experts
+
+    def sample_weights(self, distribution: dist.TorchDistribution, batch: Batch | None = None) -> Tensor:
+        """For a guide: draw "weights" [..., row, size] from `distribution`, and "effects" from their own posterior."""
+        weights = self._sample_readout(distribution)
+        if self.additive and (batch is None or self.needs_additive(batch)):
+            self.additive.sample_posterior()
+        return weights
+
+    def _sample_readout(self, distribution: dist.TorchDistribution) -> Tensor:
         with pyro.poutine.scale(scale=max(self.weights["weights"], 1e-12)):
             weights = pyro.sample("weights", distribution)
         # Particles come with an axis of size 1 in the place of the stays.
         return weights if weights.dim() == 2 else weights.squeeze(-3)
 
     def readout_weights(self, batch: Batch, penalised: Sequence[nn.Module] = ()) -> Weights:
-        """p(w): draw the risk's global sites, and score the Gaussian prior on the point-estimated `penalised` parts."""
+        """p(w): draw the risk's global sites, and score the priors on `penalised` parts and the additive scales."""
         if self.scores(batch, "penalty"):
             matrices = [p for part in penalised for name, p in part.named_parameters() if "bias" not in name]
             log_prior = -self.precision / 2 * sum((p.square().sum() for p in matrices), batch.values.new_zeros(()))
             self.factor("penalty", log_prior + (self.additive.log_prior() if self.additive else 0))
-        zeros = batch.values.new_zeros(self.weight_shape)
-        readout, offset = (
-            self.sample_weights(unchecked_normal(zeros, self.weight_scale).to_event(2)),
-            self.offset(batch),
-        )
-        if not isinstance(offset, Tensor) and offset == 0:
-            return Weights(readout, None)
-        offset = aligned(torch.as_tensor(offset, dtype=self.dtype, device=self.device), readout, batch)
+        prior = unchecked_normal(batch.values.new_zeros(self.weight_shape), self.weight_scale)
+        readout = self._sample_readout(prior.to_event(2))
+        effects = self.additive.sample_prior() if self.additive and self.needs_additive(batch) else None
+        if not self.has_offset:
+            return Weights(readout, effects, None)
+        offset = aligned(torch.as_tensor(self.offset(batch), dtype=self.dtype, device=self.device), readout, batch)
         with self.stays(batch):
-            return Weights(readout, pyro.deterministic("offset", offset, event_dim=1))
+            return Weights(readout, effects, pyro.deterministic("offset", offset, event_dim=1))
 
     def step_weights(self, batch: Batch, steps: Tensor) -> Tensor:
         """The weight in the outcome's loss of a score at `steps` [stay, step]. A usual stay's steps weigh 1 together.
@@ -315,21 +336,27 @@ class Model(nn.Module):
         if steps is None:
             steps = torch.arange(batch.steps, device=batch.values.device).expand(len(batch), -1)
         weight, risk = self.step_weights(batch, steps) * stride, None
-        if self.additive and inputs and "additive" in batch.experts:
-            risk = judge(batch, Binary(), self.additive(inputs) + self.base_log_odds, w.offset, steps, weight)
+        if self.additive and inputs and self.needs_additive(batch):
+            risk = judge(
+                batch, Binary(), self.additive(inputs, w.effects) + self.base_log_odds, w.offset, steps, weight
+            )
         if scores is not None:
             risk = self.judge_network(batch, w, scores, steps, weight).beside(risk)
         assert risk is not None
         return risk
 
     def judge_network(self, batch: Batch, w: Weights, scores: Tensor, steps: Tensor, weight: Tensor) -> Risk:
+        if batch.withheld is not None:
+            member = torch.arange(scores.shape[-3], device=scores.device) % self.settings.members
+            weight = weight * (member[:, None] != batch.withheld)[..., None]
         return judge(batch, self.outcome, scores + self.base_score, w.offset, steps, weight)
 
     def report_risk(self, log_odds: Tensor) -> None:
         """From [..., row, stay, step] to the site "log_odds" [..., stay, row, step]. `Predictive` gets an outcome."""
         pyro.deterministic("log_odds", log_odds.transpose(-3, -2), event_dim=2)
         if predicting():
-            self.outcome.replicate(log_odds[..., -1].mean(-2))
+            rows = log_odds[..., -1].mT
+            self.outcome.replicate(self.additive.centre(rows) if self.additive else rows.mean(-1))
 
     def needs_emission(self, batch: Batch) -> bool:
         return batch.query in ("imputation", "forecast") or (self.learns_emission and self.scores(batch, "emission"))

@@ -12,9 +12,10 @@ from pyro_ehr.outcomes import Binary
 
 
 class Weights(NamedTuple):
-    """One draw of the global sites of the risk: `readout` [..., row, size], and `offset` [..., stay, time]."""
+    """One draw of the global sites: `readout` [..., row, size], `effects` and `offset` [..., stay, time]."""
 
     readout: Tensor
+    effects: Tensor | None
     offset: Tensor | None
 
 

@@ -139,7 +139,7 @@ class MGPMS(Model):
 
     def tokens(self, batch: Batch, steps: Tensor, inputs: Inputs) -> Tensor:
         """[member, ..., stay, token, width]. Summaries hold the elapsed time, so they need no positions."""
-        tokens = self.embedding(inputs, batch.seed if batch.is_training else None)
+        tokens = self.embedding(self.for_network(inputs), batch.seed if batch.is_training else None)
         if self.summaries:
             return F.gelu(tokens)
         return tokens + sinusoidal_positions((steps + batch.start).to(tokens.dtype), tokens.shape[-1])

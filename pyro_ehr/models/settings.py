@@ -24,6 +24,9 @@ class Settings:
         emission: "quantile" for the learned emission, "gaussian" for the model's own estimate as it stands.
         summaries: whether the risk also uses running summaries.
         additive: whether an additive model on the summaries stands beside the network. False trains the network alone.
+            "point" is what a model of format 1 has.
+        effect_scale: the prior standard deviation of a summary's weight in the additive model, before it is learned.
+        relevance_prior: how many weights' worth of evidence it takes to move a source's or a channel's scale.
         members: how many networks make up the ensemble.
         feature_dropout: the chance that a member loses a stay's feature in training.
         readout_scale: the prior standard deviation of the network's score, for hidden states of unit size.
@@ -40,7 +43,9 @@ class Settings:
     unskew: bool = True
     emission: Literal["quantile", "gaussian"] = "quantile"
     summaries: bool = True
-    additive: bool = True
+    additive: Literal[True, False, "point"] = True
+    effect_scale: float = 0.065
+    relevance_prior: float = 2.0
     members: int = 1
     feature_dropout: float = 0.3
     dropout: float = 0.1
@@ -59,7 +64,7 @@ class Settings:
                 object.__setattr__(self, name, whole_number(name, value, 0 if name == "draws" else 1))
             if setting.type is float and not value >= 0:
                 raise SettingError(f"{name}={value!r} must not be negative")
-            if name.endswith("_scale") and not value > 0:
+            if name.endswith(("_scale", "_prior")) and not value > 0:
                 raise SettingError(f"{name}={value!r} must be positive")
         for name, bound in [("tail", 0.5), ("feature_dropout", 1), ("dropout", 1), ("hide_rate", 1)]:
             if getattr(self, name) >= bound:
@@ -84,7 +89,8 @@ class Settings:
 
     def idle(self) -> Idle:
         return {
-            "with summaries=False": (not self.summaries, ["additive"]),
+            "with summaries=False": (not self.summaries, ["additive", "effect_scale", "relevance_prior"]),
+            "without the additive model": (self.additive is not True, ["effect_scale", "relevance_prior"]),
             "with emission='gaussian'": (self.emission == "gaussian", ["weights.emission"]),
             "while the term 'penalty' has no weight": (not self.weights["penalty"], ["precision"]),
         }

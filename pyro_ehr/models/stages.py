@@ -22,7 +22,7 @@ class Stage:
 
     Attributes:
         terms: the terms to train.
-        judged_by: those whose validation loss decides when to stop.
+        judged_by: those whose validation loss decides when to stop; none, to run all epochs.
         optimizer: builds the optimiser for the parameters that are not frozen.
         decay: the learning rate's factor, given the epoch (from 0, with its fraction) and the number of epochs.
         frozen: parts that stay as they are. The model may cache their output in `Batch.cache`.
@@ -132,3 +132,13 @@ def of_mgp_ms(model: "MGPMS") -> list[Stage]:
     if model.settings.joint:
         return [replace(risk, terms=risk.terms | terms), *emission]
     return [gp, *emission, replace(risk, frozen=(model.gp,), reuse=1_000_000)]
+
+
+def offset_stage(model: "Model", risk: Stage) -> Stage:
+    """About a hundred large steps for a user's offset, so that the experts cannot take over what it is there for."""
+    stays = min(model.schema.stays, 12_800)
+    epochs = max(1, round(100 / -(-stays // 128)))
+    experts = frozenset({"additive" if model.additive else "network"})
+    terms = frozenset({"outcome", "weights"})
+    stage = Stage("offset", terms, frozenset(), epochs, 128, adam(0.05), experts=experts, offset="alone", stays=stays)
+    return replace(stage, frozen=risk.frozen, reuse=epochs, patience=epochs)

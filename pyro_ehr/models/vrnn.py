@@ -157,7 +157,7 @@ class VRNN(Model):
         known, inputs = mask if settings.uncertainty_gate else mask[..., :0], None
         if self.summaries:
             inputs = self.summaries(batch, past=past and past.summaries)
-            context = F.gelu(self.embedding(inputs, batch.seed if training else None))
+            context = F.gelu(self.embedding(self.for_network(inputs), batch.seed if training else None))
             # The summaries look forward in time, so the backward lanes go without.
             known = torch.cat([known, F.pad(context, (0, 0, 0, 0, 0, 0, 0, self.lanes - len(context)))], -1)
         # Time comes first in these rows, so that a step's slice is one piece of memory.

@@ -104,7 +104,11 @@ class Summaries(nn.Module):
         return series.sub_(self.centre).mul_(self.gain).clamp_(-4, 4)
 
     @torch.no_grad()
-    def standardise(self, sample: Tensor) -> None:
-        """Centre every channel on `sample` [step, channel, feature], and bring the habits to one size."""
+    def standardise(self, sample: Tensor) -> Tensor:
+        """Centre every channel on `sample` [step, channel, feature], and bring the habits to one size.
+
+        Returns [step, feature] whether each feature had been measured.
+        """
         self.centre.copy_(sample.mean(0))
         self.gain[-self.HABITS :] = 0.7 / (sample[:, -self.HABITS :].std(0, correction=0) + 0.1)
+        return sample[:, -self.graded - 1] > 0.5

@@ -1,0 +1,113 @@
+"""How `fit` trains the two experts of the risk, and then weighs and recalibrates them without wasting a label.
+
+Each member of the network leaves one fold of the patients out, and the additive expert is refitted without each fold.
+That gives scores on unseen stays, while the experts as a whole learn from all.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyro_ehr.data import Cohort
+from pyro_ehr.data.batch import Batch
+from pyro_ehr.data.grid import Grid
+from pyro_ehr.data.splits import fold_numbers
+from pyro_ehr.inference import risk
+from pyro_ehr.inference.calibration import Calibration, learn_share
+from pyro_ehr.inference.laplace import Laplace
+from pyro_ehr.inference.objective import Objective
+from pyro_ehr.models import Model
+from pyro_ehr.models.additive import Additive
+from pyro_ehr.models.informed_normal import InformedNormal
+from pyro_ehr.models.stages import Stage, offset_stage
+
+FOLDS = 5
+OFFSET_ROUNDS = 3
+
+
+def cross_fits(model: Model) -> bool:
+    """Whether the network has members enough to leave folds out, and the recipe allows it."""
+    settings = model.settings
+    return model.predicts_risk and settings.members > 1 and settings.recipe != "paper" and settings.additive != "point"
+
+
+class Experts:
+    """`cohorts` and `grids` are those of the training stays, and of any that are held out."""
+
+    def __init__(self, objective: Objective, cohorts: list[Cohort], grids: list[Grid], probe: Batch, seed: int) -> None:
+        self.objective, self.pair, self.grids, self.seed = objective, objective.pair, grids, seed
+        self.folds = [_folds(cohort, seed) for cohort in cohorts]
+        self.additive, self._laplace = self._solvable(probe), None
+        model = self.pair.core
+        # An expert that trains by gradient on all stays has no scores on unseen ones.
+        self.is_checkable = model.predicts_risk and (self.additive is not None or model.additive is None)
+        if self.is_checkable and cross_fits(model):
+            grids[0].withheld = self.folds[0]
+
+    def plan(self, stages: list[Stage]) -> list[Stage | None]:
+        """`stages`, with a user's offset and the additive expert (None) before the network."""
+        plan: list[Stage | None] = []
+        for stage in stages:
+            if "outcome" not in stage.terms or not self.pair.core.predicts_risk:
+                plan.append(stage)
+                continue
+            offset = [offset_stage(self.pair.core, stage)] if self.objective.of_offset else []
+            if self.additive is None:
+                plan += [*offset, stage]
+                continue
+            frozen = *stage.frozen, self.additive
+            network = replace(stage, experts=frozenset({"network"}), frozen=frozen, offset="frozen")
+            # A GP that trains with the network changes what the additive expert reads.
+            plan += [
+                *[*offset, None] * (OFFSET_ROUNDS if offset else 1),
+                network,
+                *[None] * ("measurements" in stage.terms),
+            ]
+        return plan
+
+    def fit_additive(self) -> float:
+        self._laplace = None
+        return self.laplace.fit()
+
+    @property
+    def laplace(self) -> Laplace:
+        assert self.additive
+        self._laplace = self._laplace or Laplace(self.pair, self.additive, self.grids, self.seed)
+        return self._laplace
+
+    def weigh(self) -> Calibration | None:
+        """Set the network's share, and return the pooled risk's recalibration. None if there are no unseen scores."""
+        members, (train, *held_out) = self.pair.core.settings.members, self.grids
+        if not self.is_checkable or (train.withheld is None and not (held_out and self.additive)):
+            return None
+        folds, labels = np.concatenate(self.folds), np.concatenate([grid.labels for grid in self.grids])
+        unseen = (folds[:, None] == np.arange(members)) & (train.withheld is not None)
+        unseen[len(train) :] = True
+        checked = unseen.any(1) & (folds >= 0) & ~np.isnan(labels)
+        if len(np.unique(labels[checked])) < 2:
+            return None
+        rows = np.concatenate([risk.by_expert(self.pair, grid) for grid in self.grids])
+        log_odds, labels = np.mean(rows[checked, :members], 1, where=unseen[checked]), labels[checked]
+        if self.additive:
+            additive = self.laplace.out_of_fold(np.where(np.isin(folds, folds[checked]), folds, -1))[checked]
+            share = learn_share(additive, log_odds, labels, self.additive.expected_share)
+            self.additive.share.fill_(share)
+            log_odds = additive + share * (log_odds - additive)
+        return Calibration.learn(log_odds, labels, np.ones(len(labels)))
+
+    def _solvable(self, probe: Batch) -> Additive | None:
+        """The additive expert, unless a user has frozen it, fixed its site or given that another posterior."""
+        additive = self.pair.core.additive
+        if not isinstance(additive, Additive) or not all(p.requires_grad for p in additive.parameters()):
+            return None
+        with self.pair.evaluating():
+            guide, model = (trace.nodes.get("effects") for trace in self.pair.traces(probe))
+        own = guide and model and isinstance(guide["fn"], InformedNormal) and not model["is_observed"]
+        return additive if own else None
+
+
+def _folds(cohort: Cohort, seed: int) -> NDArray[np.intp]:
+    if cohort.patients.nunique() < FOLDS:
+        return np.full(len(cohort), -1)
+    return fold_numbers(cohort.patients, cohort.labels, FOLDS, seed)

@@ -31,7 +31,10 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def on(device, kind, dtype=torch.float32, **changes):
-    return [part.to(device, dtype) for part in build(kind, **changes)]
+    model, guide = build(kind, **changes)
+    # Otherwise results would go round the emission.
+    model.emission_is_trained.fill_(True)
+    return model.to(device, dtype), guide.to(device, dtype)
 
 
 def assert_same(found, expected):
@@ -127,3 +130,30 @@ def test_a_saved_model_moves_between_devices(kind, trained_on, opened_on, tmp_pa
     for method in ("trajectory", "impute"):
         assert_same(METHODS[method](opened), METHODS[method](trained))
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@every_kind
+def test_the_gpu_as_torchs_default_device(kind):
+    with torch.device(GPU):
+        model_class, guide_class, settings = KINDS[kind]
+        model = model_class.from_cohort(cohort(), **settings)
+        guide = guide_class(model)
+        assert np.isfinite(train_by_svi(model, guide, next(model.batches(cohort())))).all()
+        posterior = fit(model, guide, cohort(), epochs=1, progress=False)
+        found = [method(posterior) for method in METHODS.values()]
+    assert model.device.type == GPU
+    for result, method in zip(found, METHODS.values(), strict=True):
+        assert_same(result, method(posterior))
+
+
+def test_a_hand_written_guides_parameter_follows_the_model():
+    model, _ = build("mgpms")
+
+    def guide(batch):
+        mean = pyro.param("mean", torch.zeros(model.weight_shape))
+        model.sample_weights(pyro.distributions.Normal(mean, 0.01).to_event(2))
+
+    with pyro.get_param_store().scope():
+        posterior = fit(model, guide, cohort(), epochs=1, device=GPU, progress=False)
+        assert pyro.param("mean").device.type == GPU
+        assert np.isfinite(posterior.predict(cohort()).risk).all()

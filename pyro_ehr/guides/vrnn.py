@@ -1,7 +1,5 @@
 """The VRNN's inference network."""
 
-from collections.abc import Callable
-
 import pyro
 import torch
 from torch import Tensor
@@ -12,16 +10,6 @@ from pyro_ehr.models import VRNN
 from pyro_ehr.models.recurrence import Run
 from pyro_ehr.models.sites import lane_normal
 from pyro_ehr.nn.gaussian import GaussianNet
-
-
-def sample_latents(model: VRNN, batch: Batch, propose: Callable[[Run], tuple[Tensor, Tensor]]) -> None:
-    """z_t ~ q(z | x_t, h), and then the model's own step."""
-    if model.needs_latents(batch):
-        run = model.unroll(batch)
-        with model.stays(batch), model.term(batch, "elbo"):
-            for t in pyro.markov(range(batch.steps)):
-                q = lane_normal(*propose(run), batch.valid_at(t))  # eq. 5
-                run.advance(pyro.sample(f"z_{batch.start + t}", q))
 
 
 class VRNNGuide(Guide):
@@ -40,4 +28,11 @@ class VRNNGuide(Guide):
         return self.encoder(torch.cat([run.evidence, self.model.past(run.hidden)], -1), run.alive)
 
     def sample_latents(self, batch: Batch) -> None:
-        sample_latents(self.model, batch, self.propose)
+        """z_t ~ q(z | x_t, h), and then the model's own step."""
+        model = self.model
+        if model.needs_latents(batch):
+            run = model.unroll(batch)
+            with model.stays(batch), model.term(batch, "elbo"):
+                for t in pyro.markov(range(batch.steps)):
+                    q = lane_normal(*self.propose(run), batch.valid_at(t))  # eq. 5
+                    run.advance(pyro.sample(f"z_{batch.start + t}", q))

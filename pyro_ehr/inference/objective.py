@@ -28,7 +28,7 @@ class Objective(nn.Module):
         super().__init__()
         self.pair, self.parts, self.idle = pair, pair.modules, set[str]()
         self.elbo: Any = elbo or getattr(unwrap(pair.guide), "ELBO", Trace_ELBO)()
-        if not isinstance(self.elbo, ELBO) or not hasattr(self.elbo, "differentiable_loss"):
+        if not issubclass(type(self.elbo), ELBO) or not hasattr(self.elbo, "differentiable_loss"):
             raise SettingError(f"elbo must be an instance such as Trace_ELBO(num_particles=2), not {elbo!r}")
         in_guide, in_model = pair.store_parameters(probe)
         stored = _as_parameters(in_guide | in_model)
@@ -60,8 +60,8 @@ class Objective(nn.Module):
         """Find the idle sites, as a hand-written guide knows nothing of stages. Returns whether anything can learn."""
         with self.pair.evaluating(), torch.enable_grad():
             guide, model = self.pair.traces(batch)
-            drawn = [name for name in guide.stochastic_nodes if not guide.nodes[name]["infer"].get("is_auxiliary")]
-            idle = {name for name in drawn if name not in model}
+            drawn = {name: guide.nodes[name]["infer"] or {} for name in guide.stochastic_nodes}
+            idle = {name for name, infer in drawn.items() if name not in model and not infer.get("is_auxiliary")}
             self.idle = idle | {f"{name}_unconstrained" for name in idle}
             return self(batch).requires_grad
 
@@ -76,9 +76,9 @@ class Objective(nn.Module):
     def _stays(self, batch: Batch) -> int:
         return max(self.pair.core.schema.stays, len(batch))
 
-    def _upstream_of(self, value: Tensor) -> list[Tensor]:
+    def _upstream_of(self, value: Tensor | None) -> list[Tensor]:
         learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        if not value.requires_grad:
+        if value is None or not value.requires_grad:
             return []
         gradients = torch.autograd.grad(value.sum(), learning, allow_unused=True)
         return [parameter for parameter, gradient in zip(learning, gradients, strict=True) if gradient is not None]
@@ -89,5 +89,5 @@ def _as_parameters(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     store = pyro.get_param_store()
     parameters = {name: old if isinstance(old, nn.Parameter) else nn.Parameter(old) for name, old in tensors.items()}
     constraints = store.get_state()["constraints"]
-    store.set_state({"params": parameters, "constraints": {name: constraints[name] for name in parameters}})
+    store.set_state({"params": dict(parameters), "constraints": {name: constraints[name] for name in parameters}})
     return dict(parameters)

@@ -64,8 +64,9 @@ def _is_a_choice(key: str, value: Any) -> bool:
 
 def _described(thing: Any) -> Any:
     if isinstance(thing, type):
-        methods = [m for cls in thing.__mro__ if _is_users(cls) for m in vars(cls).values() if inspect.isfunction(m)]
-        return thing.__qualname__, _described(methods)
+        members = [member for cls in thing.__mro__ if _is_users(cls) for member in vars(cls).items()]
+        members = [(key, value.fget if isinstance(value, property) else value) for key, value in members]
+        return thing.__qualname__, _described([m for m in members if inspect.isfunction(m[1]) or _is_a_choice(*m)])
     if isinstance(thing, CodeType):
         return thing.co_code, thing.co_names, _described(thing.co_consts)
     if isinstance(thing, partial):

@@ -178,7 +178,7 @@ class StageRun:
     def _frozen(self) -> Iterator[list[Tensor]]:
         """Freeze what the stage leaves alone, and yield the parameters that remain."""
         objective, stage = self.objective, self.stage
-        parts, kept = objective.parts, {p for part in stage.frozen for p in part.parameters()}
+        parts, kept = objective.parts, set[Tensor](p for part in stage.frozen for p in part.parameters())
         kept |= set() if stage.trains_guide else set(objective.of_guide)
         kept |= set(objective.parameters()) - objective.quick if stage.offset == "alone" else set()
         kept |= set(objective.of_offset) if stage.offset == "frozen" else set()

@@ -280,10 +280,16 @@ class Model(nn.Module):
             log_prior = -self.precision / 2 * sum((p.square().sum() for p in matrices), batch.values.new_zeros(()))
             self.factor("penalty", log_prior + (self.additive.log_prior() if self.additive else 0))
         zeros = batch.values.new_zeros(self.weight_shape)
-        readout, offset = (
-            self.sample_weights(unchecked_normal(zeros, self.weight_scale).to_event(2)),
-            self.offset(batch),
-        )
+        readout = self.sample_weights(unchecked_normal(zeros, self.weight_scale).to_event(2))
+        try:
+            offset = self.offset(batch)
+        except (LookupError, TypeError, ValueError) as error:
+            if batch.ids[0] is not None:
+                raise
+            raise SettingError(
+                f"`offset` failed ({error!r}) on a stay whose id is None. `save`, `load` and a monitor without `stay=` "
+                "run the model on such a stay; give it a value, as with site_of.get(stay, 0)"
+            ) from error
         if not isinstance(offset, Tensor) and offset == 0:
             return Weights(readout, None)
         offset = aligned(torch.as_tensor(offset, dtype=self.dtype, device=self.device), readout, batch)

@@ -46,9 +46,8 @@ def judge(batch: Batch, outcome: Binary, score: Tensor, offset: Tensor | None, s
         log_factor = (outcome.log_factor(shifted, batch.labels[:, None]) * weight).sum((-3, -1)) * batch.labelled
     if not batch.every_step:
         latest = ((steps <= batch.last[:, None]).sum(-1, keepdim=True) - 1).clamp(min=0)
-        score, offset = (
-            part if part is None else at_steps(part[..., None], latest)[..., 0] for part in (score, offset)
-        )  # type: ignore[assignment]
+        score = at_steps(score[..., None], latest)[..., 0]
+        offset = None if offset is None else at_steps(offset[..., None], latest)[..., 0]
     log_odds = outcome.log_odds(score)
     return Risk(log_factor, log_odds if offset is None else log_odds + offset)
 

@@ -109,7 +109,8 @@ class VRNN(Model):
             if self.needs_latents(batch):
                 with self.term(batch, "elbo"):
                     for t in pyro.markov(range(batch.steps)):
-                        prior = lane_normal(*self.prior(self.past(run.hidden)), batch.valid_at(t))  # eq. 3
+                        mean, scale = self.prior(self.past(run.hidden))  # eq. 3
+                        prior = lane_normal(mean, scale, batch.valid_at(t))
                         run.advance(pyro.sample(f"z_{batch.start + t}", prior))  # eqs. 6-21, in `step`
                     measured, values = self.measured(run)
                     x = pyro.sample("x", measured, obs=unless_predicting(values))  # eq. 23
@@ -186,9 +187,11 @@ class VRNN(Model):
 
     def infer(self, batch: Batch, propose: Callable[[Run], tuple[Tensor, Tensor]]) -> None:
         """For your own guide: draw each z_t from the mean and scale [..., lane, stay, latent] of `propose(run)`."""
-        from pyro_ehr.guides.vrnn import sample_latents
-
-        sample_latents(self, batch, propose)
+        if self.needs_latents(batch):
+            run = self.unroll(batch)
+            with self.stays(batch), self.term(batch, "elbo"):
+                for t in pyro.markov(range(batch.steps)):
+                    run.advance(pyro.sample(f"z_{batch.start + t}", lane_normal(*propose(run), batch.valid_at(t))))
 
     def measured(self, run: Run) -> tuple[pyro.distributions.TorchDistribution, Tensor]:
         """p(x | z, h) at the measured cells, and their values, as one event [lane, time, feature] for each stay."""
@@ -210,7 +213,7 @@ class VRNN(Model):
         """Score each step from the forward lanes and, with a final read-out, each stay from every lane's last state."""
         members, last = self.settings.members, batch.last[:, None]
         if not self.needs_network(batch):
-            return self.experts(batch, w, None, self.summaries and self.summaries(batch))
+            return self.experts(batch, w, None, self.summaries(batch) if self.summaries else None)
         hidden, inputs = run.path("hidden"), run.record.inputs
         if self.training and batch.is_training:
             hidden = hidden * keep_mask(

@@ -80,8 +80,10 @@ def test_the_checkpoint_of_another_fit_or_a_damaged_one_is_refused(tmp_path):
 
 EDITED = """
 class Edited(MGPMS):
+    GAIN = 0.5
+
     def offset(self, batch):
-        return 0.5 * batch.static[:, :1].tanh()
+        return self.GAIN * batch.static[:, :1].tanh()
 
 model = Edited.from_cohort(FEW, **ATTENTIVE)
 model.gp.time_kernels[0] = MaternKernel(1.5)
@@ -106,7 +108,12 @@ def run_here(script, folder):
 
 def test_only_the_same_script_resumes_and_another_leaves_the_checkpoint_untouched(tmp_path):
     history, saved = run_here(SCRIPT, tmp_path), (tmp_path / "checkpoint.pt").read_bytes()
-    for edit in [("MaternKernel(1.5)", "MaternKernel(2.5)"), ("tanh", "relu"), ("0.5 *", "0.6 *"), ("2 *", "3 *")]:
+    for edit in [
+        ("MaternKernel(1.5)", "MaternKernel(2.5)"),
+        ("tanh", "relu"),
+        ("GAIN = 0.5", "GAIN = 0.6"),
+        ("2 *", "3 *"),
+    ]:
         with pytest.raises(SettingError, match=re.escape(f"checkpoint in {tmp_path} is of a fit with another model")):
             run_here(SCRIPT.replace(*edit), tmp_path)
         assert (tmp_path / "checkpoint.pt").read_bytes() == saved

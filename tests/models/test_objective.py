@@ -66,6 +66,14 @@ def test_reusing_the_guides_steps_equals_recomputing_them(kind):
     assert_close(reused, recomputed)
 
 
+@pytest.mark.parametrize("kind", VRNNS)
+def test_infer_gives_a_users_guide_the_stock_guides_loss(kind):
+    model, guide, batch = in_double(kind)
+    stock = seeded_loss(TraceMeanField_ELBO, model, guide, batch)
+    guide.sample_latents = lambda given: model.infer(given, guide.propose)
+    assert_close(seeded_loss(TraceMeanField_ELBO, model, guide, batch), stock)
+
+
 def test_a_hook_on_all_modules_acts_like_one_on_the_part():
     model, guide, batch = in_double("vrnn")
 

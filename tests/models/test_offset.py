@@ -203,3 +203,15 @@ def test_a_stock_guide_that_fit_cannot_find_is_refused():
     guides = {"stock": stock}
     with pytest.raises(SettingError, match="calls a Guide that cannot be found"):
         trained("fit", model, lambda batch: guides["stock"](batch))
+
+
+def test_an_offset_that_needs_an_id_is_told_of_the_stay_that_has_none(tmp_path):
+    class ById(KINDS["mgpms"][0]):
+        def offset(self, batch):
+            return torch.tensor(cohort().static.loc[batch.ids, ["Age"]].to_numpy() / 100)
+
+    posterior = Posterior(*build("mgpms", classes=(ById, KINDS["mgpms"][1])))
+    assert np.isfinite(posterior.monitor(stay=3).update(1)).all()
+    for call in (lambda: posterior.monitor().update(1), lambda: posterior.save(tmp_path / "model")):
+        with pytest.raises(SettingError, match="whose id is None"):
+            call()

@@ -27,9 +27,9 @@ class Objective(nn.Module):
     def __init__(self, pair: Pair, probe: Batch, elbo: ELBO | None = None) -> None:
         super().__init__()
         self.pair, self.parts, self.idle = pair, pair.modules, set[str]()
-        self.elbo: Any = elbo or getattr(unwrap(pair.guide), "ELBO", Trace_ELBO)()
-        if not issubclass(type(self.elbo), ELBO) or not hasattr(self.elbo, "differentiable_loss"):
+        if elbo is not None and not (isinstance(elbo, ELBO) and hasattr(elbo, "differentiable_loss")):
             raise SettingError(f"elbo must be an instance such as Trace_ELBO(num_particles=2), not {elbo!r}")
+        self.elbo: Any = elbo or getattr(unwrap(pair.guide), "ELBO", Trace_ELBO)()
         in_guide, in_model = pair.store_parameters(probe)
         stored = _as_parameters(in_guide | in_model)
         self.stored = nn.ParameterList(stored.values())

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from pyro.infer import Trace_ELBO
 
 from pyro_ehr.errors import DataError, LimitError, SettingError, TrainingError
 from pyro_ehr.guides import VRNNGuide
@@ -83,7 +84,7 @@ def test_recalibration_needs_both_outcomes(posterior):
 def test_fit_refuses_bad_input_before_it_trains(kind):
     model, guide = build(kind, TRAIN)
     settings = [("epochs", 0), ("epochs", 1.5), ("batch_size", 0), ("seed", None), ("seed", -1), ("device", "abacus")]
-    settings += [("validation", value) for value in ("20%", TEST.to_frame())]
+    settings += [("elbo", Trace_ELBO), *(("validation", value) for value in ("20%", TEST.to_frame()))]
     with mock.patch.object(type(model), "story", side_effect=AssertionError):
         for name, value in settings:
             with pytest.raises(SettingError, match=name):

@@ -1,6 +1,6 @@
 """The loss that `fit` minimises: Pyro's ELBO over the terms that a batch asks for."""
 
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import torch
@@ -29,7 +29,7 @@ class Objective(nn.Module):
         self.pair, self.parts, self.idle = pair, pair.modules, set[str]()
         if elbo is not None and not (isinstance(elbo, ELBO) and hasattr(elbo, "differentiable_loss")):
             raise SettingError(f"elbo must be an instance such as Trace_ELBO(num_particles=2), not {elbo!r}")
-        self.elbo: Any = elbo or getattr(unwrap(pair.guide), "ELBO", Trace_ELBO)()
+        self.elbo = cast(Any, elbo or getattr(unwrap(pair.guide), "ELBO", Trace_ELBO)())
         in_guide, in_model = pair.store_parameters(probe)
         stored = _as_parameters(in_guide | in_model)
         self.stored = nn.ParameterList(stored.values())

@@ -307,7 +307,16 @@ class Model(nn.Module):
         effects = self.additive.sample_prior() if self.additive and self.needs_additive(batch) else None
         if not self.has_offset:
             return Weights(readout, effects, None)
-        offset = aligned(torch.as_tensor(self.offset(batch), dtype=self.dtype, device=self.device), readout, batch)
+        try:
+            offset = self.offset(batch)
+        except (LookupError, TypeError, ValueError) as error:
+            if batch.ids[0] is not None:
+                raise
+            raise SettingError(
+                f"`offset` failed ({error!r}) on a stay whose id is None. `save`, `load` and a monitor without `stay=` "
+                "run the model on such a stay; give it a value, as with site_of.get(stay, 0)"
+            ) from error
+        offset = aligned(torch.as_tensor(offset, dtype=self.dtype, device=self.device), readout, batch)
         with self.stays(batch):
             return Weights(readout, effects, pyro.deterministic("offset", offset, event_dim=1))
 

@@ -111,6 +111,14 @@ def add_data_options(parser: ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="a CSV, TSV, Parquet or Excel table, or a folder of a --source")
     parser.add_argument("--source", choices=READERS, default="table", help="what DATA is (default: table)")
     parser.add_argument("--no-labels", action="store_true", help="leave the outcomes out; a fit then gives an imputer")
+    parser.add_argument(
+        "--accept",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="inputs to keep although they are flagged as a leak or their unit is doubted; also 'length' and 'outcome'",
+    )
     for title, options in GROUPS.items():
         group = parser.add_argument_group(title)
         for name, option in options.items():

@@ -6,12 +6,13 @@ from typing import Any
 
 from pyro_ehr import evaluation
 from pyro_ehr.cli.data_options import flag
-from pyro_ehr.cli.messages import say
+from pyro_ehr.cli.messages import in_options, say
 from pyro_ehr.cli.models import open_saved, train
 from pyro_ehr.cli.outputs import REPORT_FILES, require_writable
 from pyro_ehr.cli.parser import TRAINING_OPTIONS
 from pyro_ehr.cli.reading import announce, read, read_for
 from pyro_ehr.data import Cohort
+from pyro_ehr.data.giveaways import require_no_giveaways
 from pyro_ehr.errors import SettingError
 from pyro_ehr.inference import Posterior, Results, cross_validate
 from pyro_ehr.inference.distributed import is_writer
@@ -33,7 +34,7 @@ def run(args: Namespace) -> None:
     for name, score in headline(metrics).items():
         say(f"{name}: {score:.3f}")
     for caution in metrics["cautions"]:
-        say(caution)
+        say(in_options(caution))
     say(f"Wrote {' and '.join(str(args.out / name) for name in REPORT_FILES)}")
 
 
@@ -56,6 +57,8 @@ def _cross_validated(args: Namespace) -> Results:
     cohort, folds = read(args), count(1)
     if is_writer():
         announce(cohort)
+    # A flag may be too faint to show in every fold.
+    require_no_giveaways(cohort)
 
     def train_fold(part: Cohort) -> Posterior:
         fold = next(folds)

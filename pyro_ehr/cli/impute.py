@@ -3,6 +3,7 @@
 import shutil
 from argparse import Namespace
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,8 @@ def run(args: Namespace) -> None:
     schema = posterior.schema
     cohort = read_for(schema, args)
     announce(cohort)
+    # The units were judged on all stays, and a chunk may hold just the one with a typing error.
+    cohort = replace(cohort, accepted=dict.fromkeys(cohort.inputs, ""))
     steps = int(step_index(cohort.lengths.max(), schema.step)) + 1
     size = max(1, NUMBERS_IN_A_CHUNK // (steps * len(schema.features) * (4 + args.draws)))
     chunks = (

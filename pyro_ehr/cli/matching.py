@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pyro_ehr.cli.messages import complain
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import Events
 from pyro_ehr.data.schema import Schema
@@ -11,7 +10,6 @@ from pyro_ehr.datasets.tables.text import match, quoted
 from pyro_ehr.errors import DataError
 
 Names = dict[str, list[str]]
-_IF_ABSENT = {"features": "unmeasured", "treatments": "not given", "static": "unknown"}
 
 
 def names_in(schema: Schema) -> Names:
@@ -37,15 +35,15 @@ def matched(cohort: Cohort, schema: Schema, strict: bool) -> Cohort:
         )
     if strict:
         _require_unambiguous(unknown, absent)
-    for kind, names in absent.items():
-        if names:
-            complain("warning", f"the data lacks the model's --{kind} {quoted(names)}; taken as {_IF_ABSENT[kind]}")
-    static = static.drop(columns=unknown["static"])
+    if (episodes := cohort.episodes) is not None:
+        spellings = dict(zip(cohort.treatments.names, treatments.names, strict=True))
+        episodes = episodes.assign(treatment=episodes["treatment"].map(spellings))
     return replace(
         cohort,
         measurements=measurements.renamed_to([name for name in known["features"] if name in measurements.names]),
         treatments=treatments.renamed_to(known["treatments"]),
-        static=schema.respelled(static),
+        static=static.drop(columns=unknown["static"]),
+        episodes=episodes,
         units={
             spelled: cohort.units[name]
             for name, spelled in zip(cohort.features, measurements.names, strict=True)

@@ -32,7 +32,9 @@ _NO_MEMORY = re.compile(
     r"(?i)out of memory|(?:can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED|failed to map segment"
 )
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_LITERAL = rf"{_TEXT}|\[(?:(?:{_TEXT}),? ?)*\]|\{{(?:{_TEXT}): (?:{_TEXT}|\d)\}}|\d+"
+_LIST, _ENTRY = rf"\[(?:(?:{_TEXT}),? ?)*\]", rf"(?:{_TEXT}): (?:{_TEXT}|\d+|None)"
+_LITERAL = rf"{_TEXT}|{_LIST}|\{{{_ENTRY}(?:, {_ENTRY})*\}}|\d+"
+_METHOD = re.compile(rf"`cohort\.(drop|accept)\(({_LIST})\)`")
 _NAMES = "|".join([*OPTIONS, "step", "device"])
 # Quoted text is the user's own and stays as it is. So does a path such as data/split=train/.
 _ARGUMENT = re.compile(rf"(?<!\w)(?:{_TEXT})(?!\w)|(?<![\w/-])({_NAMES})=({_LITERAL})?(?![\w/]|\.\w)")
@@ -42,13 +44,14 @@ def in_options(text: str) -> str:
     """Turn `time=['Day', 'Clock time']` into `--time Day 'Clock time'`."""
     for phrase, replacement in _PHRASES.items():
         text = text.replace(phrase, replacement)
+    text = _METHOD.sub(lambda found: _as_option(*found.groups()), text)
     return _ARGUMENT.sub(lambda found: _as_option(*found.groups()) if found[1] else found[0], text)
 
 
 def _as_option(name: str, literal: str | None) -> str:
     value = ast.literal_eval(literal or "[]")
     if isinstance(value, dict):
-        value = [f"{left}={right}" for left, right in value.items()]
+        value = [f"{left}={'none' if right is None else right}" for left, right in value.items()]
     words = [shlex.quote(str(word)) for word in (value if isinstance(value, list) else [value])]
     # argparse would take a bare -inf for an option.
     dashed = [f"{flag(name)}={word}" for word in words if word.startswith("-")]

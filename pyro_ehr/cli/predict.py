@@ -1,6 +1,7 @@
 """`pyro-ehr predict`."""
 
 from argparse import Namespace
+from collections import Counter
 
 from pyro_ehr.cli.messages import say
 from pyro_ehr.cli.models import open_saved
@@ -22,9 +23,14 @@ def run(args: Namespace) -> None:
     posterior = open_saved(args)
     cohort = read_for(posterior.schema, args)
     announce(cohort)
-    risks = (posterior.trajectory if args.trajectory else posterior.predict)(cohort, args.interval)
+    risks = (posterior.trajectory if args.trajectory else posterior.predict)(
+        cohort, args.interval, past_window="window" in args
+    )
+    cautions = Counter(part for text in risks["caution"].to_numpy() for part in text.split("; ") if part)
+    for text, count in cautions.most_common():
+        say(f"  stays with the caution that {text}: {count:,}")
     if as_meds:
         write_meds_predictions(risks, cohort, args.out, threshold=args.threshold)
     else:
-        write_csv(risks.to_dataframe().dropna(), args.out)
+        write_csv(risks.drop_vars(["hour"] if args.trajectory else []).to_dataframe().dropna(), args.out)
     say(f"Wrote {args.out}")

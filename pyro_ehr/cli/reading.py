@@ -12,14 +12,14 @@ from pyro_ehr.cli.data_options import OPTIONS, READERS, flag, pair
 from pyro_ehr.cli.matching import matched, names_in
 from pyro_ehr.cli.messages import complain, in_options, say
 from pyro_ehr.data import Cohort
-from pyro_ehr.data.giveaways import giveaways
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.datasets.tables.extract import ROLES
+from pyro_ehr.datasets.tables.text import match
 from pyro_ehr.errors import SettingError
 
 
 def read(args: Namespace) -> Cohort:
-    return _read(args, _given(args))
+    return _accepted(_read(args, _given(args)), args)
 
 
 def read_for(schema: Schema, args: Namespace) -> Cohort:
@@ -35,24 +35,31 @@ def read_for(schema: Schema, args: Namespace) -> Cohort:
         # The commonest codes of this dataset need not be those of the training data.
         arguments.setdefault("features", sys.maxsize)
     cohort = _read(args, arguments)
+    # Only in the user's own tables can a name be misspelt.
+    cohort = matched(cohort, schema, strict=args.source == "table" and not args.ignore_unknown)
+    # It was read over the model's window, or one that the user asked for.
+    cohort = schema.conform(_accepted(cohort, args), cut=False)[0]
+    if args.command != "impute":
+        schema.check_outcome(cohort)
     # A table's sentence has its own counts, so it differs from one month's file to the next.
     if args.source != "table" and schema.population and cohort.population != schema.population:
         complain("warning", f"the model is for: {schema.population} But these stays are: {cohort.population}")
-    # Only in the user's own tables can a name be misspelt.
-    cohort = matched(cohort, schema, strict=args.source == "table" and not args.ignore_unknown)
-    schema.check(cohort)
     return cohort
 
 
 def announce(cohort: Cohort) -> None:
-    """Show what was read, what was left out, and anything that gives the label away."""
+    """Show what was read, what was left out, and what was accepted."""
     labelled = f"; {cohort.labels.count():,} labelled, {cohort.labels.sum():,.0f} events" * bool(cohort.labels.count())
     window = f"the first {cohort.window:g} h" if cohort.window else "whole records"
     say(f"Read {len(cohort):,} stays ({window}), {len(cohort.features)} features{labelled}")
     for reason, count in cohort.notes.items():
         say(f"  {reason}: {count:,}")
-    for leak in giveaways(cohort):
-        complain("warning", f"possible leak: {leak}")
+    for text in cohort.accepted.values():
+        say(f"  accepted: {in_options(text)}")
+
+
+def _accepted(cohort: Cohort, args: Namespace) -> Cohort:
+    return cohort.accept(args.accept) if args.accept else cohort
 
 
 def _read(args: Namespace, arguments: dict[str, Any]) -> Cohort:
@@ -62,6 +69,8 @@ def _read(args: Namespace, arguments: dict[str, Any]) -> Cohort:
             f"{path} is a folder; say what it holds with --source, one of {', '.join(list(READERS)[1:])}"
         )
     cohort = getattr(datasets, READERS[args.source])(path, **arguments)
+    if dropped := [name for text in getattr(args, "drop", ()) if (name := match(text, cohort.inputs))]:
+        cohort = cohort.drop(dropped)
     cohort = replace(cohort, notes={in_options(reason): count for reason, count in cohort.notes.items()})
     return cohort.with_labels(None) if args.no_labels else cohort
 
@@ -69,6 +78,9 @@ def _read(args: Namespace, arguments: dict[str, Any]) -> Cohort:
 def _given(args: Namespace) -> dict[str, Any]:
     """The reader's arguments, from the options that were given."""
     given = {name: value for name, value in vars(args).items() if name in OPTIONS}
+    # Only the table reader takes names to leave out; `_read` drops them from the other sources' cohorts.
+    if args.source != "table":
+        given.pop("drop", None)
     for name in given:
         if args.source not in (sources := OPTIONS[name].sources):
             raise SettingError(f"{flag(name)} does not go with --source {args.source}, only with {', '.join(sources)}")

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 ORIGINS = ("", "first record", "start")
+# The name under which labels of another outcome than a model's are accepted.
+OUTCOME = "outcome"
 ENDED_EARLY = "stays left unlabelled, as they end inside the window"
 _NOTES_IN_REPR = 6
 
@@ -55,6 +57,7 @@ class Cohort:
         withheld_labels: those of the stays that end inside the window. A shorter window gives them back.
         accepted: by name, the flags that the user has accepted.
         sentinels: by name, the numbers that were found to stand for no value, and taken out.
+        episodes: columns stay, treatment, start and stop of running treatments, for steps shorter than their marks.
     """
 
     measurements: Events
@@ -74,6 +77,7 @@ class Cohort:
     withheld_labels: Mapping[Any, float] = field(default_factory=dict)
     accepted: Mapping[str, str] = field(default_factory=dict)
     sentinels: Mapping[str, list[float]] = field(default_factory=dict)
+    episodes: pd.DataFrame | None = None
 
     @classmethod
     def from_frame(
@@ -206,7 +210,9 @@ class Cohort:
         hours = np.where(np.isnan(hours), last, hours)
         if (hours < 0).any():
             raise DataError(f"stay {stays[hours.argmin()]} ends before it starts")
-        require_plausible_lengths(hours, np.arange(len(stays)), stays)
+        span = np.inf if window is None or window == "all" else to_hours(window, "window")
+        advice = "look for a mistyped date, or keep its first years with window="
+        require_plausible_lengths(np.minimum(hours, span), np.arange(len(stays)), stays, advice)
         cohort = cls(
             measurements,
             treatments,
@@ -222,7 +228,7 @@ class Cohort:
         )._trimmed()
         late = len(measurements) + len(treatments) - len(cohort.measurements) - len(cohort.treatments)
         cohort = cohort.noting(notes or {}).noting({"events after the end of their stay": late})
-        return without_sentinels(cohort if window is None or window == "all" else cohort.until(window))
+        return without_sentinels(cohort.until(span) if span < np.inf else cohort)
 
     @property
     def stays(self) -> pd.Index:
@@ -303,9 +309,9 @@ class Cohort:
     def accept(self, names: str | Iterable[str]) -> Cohort:
         """Vouch for inputs that `describe` flags, or whose unit a model doubts. Reports then say so.
 
-        "length" stands for the flags on how long the records run.
+        "length" stands for the flags on how long the records run, and "outcome" for labels of another task.
         """
-        chosen, flags = _known_names(names, [*self.inputs, LENGTH]), flags_of(self)
+        chosen, flags = _known_names(names, [*self.inputs, LENGTH, OUTCOME]), flags_of(self)
         texts = {name: " ".join(flag.text for flag in flags if flag.name == name) for name in chosen}
         added = {name: text or self.accepted.get(name, f"{name!r} is used as it is.") for name, text in texts.items()}
         return replace(self, accepted={**self.accepted, **added})
@@ -329,12 +335,14 @@ class Cohort:
 
         Args:
             event: hours of the first event by stay (NaN for none), or a treatment, which stops being an input.
-            horizon: how long after the window an event counts. A stay followed for less is unlabelled.
-            follow_up: by stay, the hour up to which an event would have been recorded; by default the stay's length.
+            horizon: how long after the window an event counts. A stay whose `follow_up` is shorter is unlabelled.
+            follow_up: by stay, the hour up to which an event would have been recorded. By default a stay that ends
+                without the event has not had it.
             died: by stay, whether follow-up ended in death. Without the event that is a 0, counted in `notes`.
             name: what the event is, for `population`.
         """
         event = event if isinstance(event, str) else by_stay(event, self.stays, "event")
+        follow_up = np.full(len(self), follow_up) if np.isscalar(follow_up) else follow_up
         follow_up, died = by_stay(follow_up, self.stays, "follow_up"), by_stay(died, self.stays, "died")
         return at_landmark(self, event, window, horizon, follow_up, died, name)
 

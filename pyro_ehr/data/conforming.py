@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,11 +12,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pyro_ehr.data.cohort import Cohort
+from pyro_ehr.data.cohort import OUTCOME, Cohort
 from pyro_ehr.data.events import Events, as_numbers
 from pyro_ehr.data.habits import Finding
+from pyro_ehr.data.landmark import OUTCOME_CLAUSE
 from pyro_ehr.data.ranges import Range
 from pyro_ehr.data.sentinels import impossible_codes, without_sentinels
+from pyro_ehr.data.time import TOLERANCE
 from pyro_ehr.data.unit_names import same_unit
 from pyro_ehr.errors import DataError
 
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 NEARLY_ALL = 0.995
 # Below this chance, an input's absence from a whole cohort is no accident.
 CHANCE_OF_NONE = 1e-6
+ACCEPT_IN_COHORT, ACCEPT_IN_MONITOR = "`cohort.accept({})`", "`posterior.monitor(accept={})`"
 
 
 def checked(schema: Schema, cohort: Cohort) -> Cohort:
@@ -49,21 +53,44 @@ def checked(schema: Schema, cohort: Cohort) -> Cohort:
     return cohort
 
 
-def checked_value(schema: Schema, name: str, value: float, static: bool = False) -> float:
-    if value in codes_of(schema, name, static):
-        return np.nan
+def checked_value(schema: Schema, name: str, value: float, static: bool, accepted: bool) -> float:
     known = (schema.static_ranges if static else schema.feature_ranges).get(name)
-    if known and known.foreign_alone(name, np.array(value)):
-        raise DataError(f"{name!r} is {value:g}, which does not fit its training range ({known}); check its unit")
+    # Most values are usual ones, and a monitor has little time for each.
+    if known and known.usual_low <= value <= known.usual_high and name not in schema.sentinels:
+        return value
+    if math.isnan(value) or value in codes_of(schema, name, static):
+        return math.nan
+    if known and not accepted and known.foreign_alone(name, np.array(value)):
+        raise DataError(
+            f"{name!r} is {value:g}, which does not fit its training range ({known}); check its unit, or if it is "
+            f"true, keep it with {ACCEPT_IN_MONITOR.format([name])}"
+        )
     return value
 
 
-def check_unit_name(schema: Schema, name: str, unit: str) -> None:
+def check_unit_name(schema: Schema, name: str, unit: str, remedy: str = ACCEPT_IN_COHORT) -> None:
     if unit and name in schema.units and not same_unit(unit, schema.units[name]):
         raise DataError(
             f"{name!r} is in {unit!r} and the model learned it in {schema.units[name]!r}; check its unit, "
-            f"or if these are one unit, keep it with `cohort.accept([{name!r}])`"
+            f"or if these are one unit, keep it with {remedy.format([name])}"
         )
+
+
+def check_outcome(schema: Schema, cohort: Cohort) -> None:
+    learned, given = _outcome(schema.population), _outcome(cohort.population)
+    compared = schema.labelled and cohort.labels.count() and learned and given and OUTCOME not in cohort.accepted
+    if compared and learned != given:
+        raise DataError(
+            f"the model's outcome is {learned}, and that of these stays is {given}; read them for the model's task, "
+            f"or if these are one outcome, say so with {ACCEPT_IN_COHORT.format([OUTCOME])}"
+        )
+
+
+def _outcome(population: str) -> str:
+    """A table's sentence names only a column, which says nothing of what it means."""
+    if population.startswith("Stays from a table") and "still under observation" not in population:
+        return ""
+    return population.partition(OUTCOME_CLAUSE)[2].rstrip(".").removesuffix(" after that")
 
 
 def codes_of(schema: Schema, name: str, static: bool) -> list[float]:
@@ -109,7 +136,11 @@ def _findings(schema: Schema, events: Events, lengths: NDArray, static: pd.DataF
     events = events.renamed_to(list(schema.feature_ranges))
     yield from schema.habits.departures(events, lengths, schema.usual_length)
     longest = schema.steps * schema.step
-    yield np.flatnonzero(lengths > 1.25 * longest), f"the record is longer than any in training ({longest:g} h)"
+    if schema.window:
+        beyond = f"the record is longer than any in training, and the risk is learned only up to hour {schema.window:g}"
+        yield np.flatnonzero(lengths > schema.window + TOLERANCE), beyond
+    else:
+        yield np.flatnonzero(lengths > 1.25 * longest), f"the record is longer than any in training ({longest:g} h)"
     for name, known, values, stays in _series(schema, events, static):
         odd = known.far(values) | known.foreign(name, values)
         if odd.any():
@@ -117,7 +148,7 @@ def _findings(schema: Schema, events: Events, lengths: NDArray, static: pd.DataF
             mostly = np.flatnonzero(2 * np.bincount(stays, odd) > np.bincount(stays))
             latest = stays[is_last & known.foreign(name, values)]
             yield np.union1d(mostly, latest), f"{name!r} is far outside its training range ({known})"
-    yield from _new_levels(schema, static)
+    yield from _new_levels(schema, static.drop(columns=schema.open_ended, errors="ignore"))
     due = (lengths >= schema.usual_length / 2) & (np.bincount(events.stay, minlength=len(lengths)) > 0)
     for series, name in enumerate(events.names):
         if schema.shares.get(name, 0) >= NEARLY_ALL:

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pyro_ehr.data.events import Events, as_numbers
+from pyro_ehr.data.episodes import treatments_by_step
+from pyro_ehr.data.events import Events, as_numbers, cell_means
 from pyro_ehr.data.per_stay import level_names, stay_index
 from pyro_ehr.data.time import Duration, step_index, to_hours
 from pyro_ehr.errors import DataError, LimitError
@@ -38,7 +39,8 @@ def to_xarray(cohort: Cohort, step: Duration | None) -> xr.Dataset:
     if cohort.units:
         coords["unit"] = "feature", [cohort.units.get(name, "") for name in cohort.features]
     if cohort.treatments.names:
-        variables["given"] = ("stay", "time", "treatment"), _step_means(cohort, cohort.treatments, hours) == 1
+        given = _step_means(cohort, treatments_by_step(cohort, hours), hours) == 1
+        variables["given"] = ("stay", "time", "treatment"), given
         coords["treatment"] = list(cohort.treatments.names)
     variables["length"], variables["label"] = ("stay", cohort.lengths.to_numpy()), ("stay", cohort.labels.to_numpy())
     variables["patient"] = "stay", cohort.patients.to_numpy(str)
@@ -129,9 +131,9 @@ def _step_means(cohort: Cohort, events: Events, step: float) -> NDArray[np.float
             "use a longer `step`, `cohort.until` or `cohort.select`"
         )
     row = np.minimum(step_index(events.time, step), last[events.stay])
-    means = pd.Series(events.value).groupby((events.stay * np.int64(shape[1]) + row) * shape[2] + events.series).mean()
+    cells, means, _ = cell_means((events.stay * np.int64(shape[1]) + row) * shape[2] + events.series, events.value)
     grid = np.full(shape, np.nan)
-    grid.flat[means.index.to_numpy()] = means.to_numpy()
+    grid.flat[cells] = means
     return grid
 
 

@@ -121,6 +121,13 @@ def ranks_within(counts: NDArray) -> NDArray[np.int64]:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
+def cell_means(cell: NDArray[np.int64], values: NDArray) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray]:
+    """The distinct cells in order, with the mean and the count of the values in each."""
+    # Asking for the index makes the sort a stable one, which is faster on events that are nearly in order.
+    cells, _, cell_of, counts = np.unique(cell, return_index=True, return_inverse=True, return_counts=True)
+    return cells, np.bincount(cell_of, values, len(cells)) / counts, counts
+
+
 def as_numbers(values: object, what: str) -> NDArray[np.float64]:
     """A float array, with NaN for missing and masked entries."""
     # NumPy would count their nanoseconds.

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 OPENING_MEASUREMENTS = 32
 # Two patients can share a shorter or duller start of a record, so that counts only under the same id.
 TELLING_VALUES = 6
+SEEN = "the model was trained on this stay or its patient"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +38,30 @@ class Fingerprints:
         _, hashes, is_last = _prefixes(cohort)
         return cls(hashes[is_last], hashes)
 
+    @classmethod
+    def none(cls) -> Fingerprints:
+        return cls(np.zeros(0, np.uint64), np.zeros(0, np.uint64))
+
     def __or__(self, other: Fingerprints) -> Fingerprints:
+        if not len(other.openings) or np.array_equal(self.openings, other.openings):
+            return self
+        if not len(self.openings):
+            return other
         return Fingerprints(np.union1d(self.openings, other.openings), np.union1d(self.prefixes, other.prefixes))
 
     def overlap(self, cohort: Cohort) -> pd.Series:
         """By stay of `cohort`: whether it, or another stay of its patient there, is among these."""
+        if not len(self.openings):
+            return pd.Series(False, cohort.stays, name="seen")
         stay, hashes, is_last = _prefixes(cohort)
         found = pd.Index(hashes).isin(self.openings) | (is_last & pd.Index(hashes).isin(self.prefixes))
         return cohort.patients.isin(cohort.patients.iloc[stay[found]]).rename("seen")
+
+
+def scorable(cohort: Cohort, seen: pd.Series) -> pd.Series:
+    """By stay: the unseen ones, or all if this is the training cohort. A stay with no measurement cannot be told."""
+    measured = np.bincount(cohort.measurements.stay, minlength=len(cohort)) > 0
+    return ~seen | (not (measured & ~seen).any())
 
 
 def _prefixes(cohort: Cohort) -> tuple[NDArray, NDArray[np.uint64], NDArray[np.bool_]]:

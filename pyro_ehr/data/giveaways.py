@@ -29,6 +29,8 @@ MIN_Z = 4.0
 # A group of events alone is suspect if even an honest group, with this many times the cohort's odds, would hardly be.
 HONEST_ODDS_RATIO, CHANCE = math.exp(2), 1e-3
 MIN_GROUP, MIN_NEIGHBOURS = 5, 20
+# The outcome ends a whole record, so far less suffices there: these odds between its longest or shortest and the rest.
+LENGTH_ODDS_RATIO = 4.0
 
 _SHORTEN, _CHECK = "use a shorter window or `landmark`", "check that it is known before the outcome"
 
@@ -86,6 +88,8 @@ def flags_of(cohort: Cohort) -> list[Flag]:
     lengths, last_time = cohort.lengths.to_numpy(), np.zeros(len(cohort))
     np.maximum.at(last_time, cohort.measurements.stay, cohort.measurements.time)
     flags = flag(LENGTH, "The length of the record", lengths, BOOKKEEPING_AUROC, _SHORTEN)
+    if not flags and cohort.window is None and not cohort.lengths_by_design:
+        flags += _telling_lengths(lengths, once)
     if not np.array_equal(lengths, last_time):
         flags += flag(LENGTH, "The time of the last measurement", last_time, BOOKKEEPING_AUROC, _SHORTEN)
     for events in (cohort.measurements, cohort.treatments):
@@ -111,6 +115,19 @@ def tells_label(scores: NDArray, labels: NDArray) -> bool:
     ranks, events = pd.Series(scores[known]).rank().to_numpy(), labels[known]
     varied = np.ptp(ranks) > 0 and np.ptp(events) > 0
     return bool(varied and abs(np.corrcoef(ranks, events)[0, 1]) * np.sqrt(len(ranks) - 1) >= MIN_Z)
+
+
+def _telling_lengths(lengths: NDArray, labels: NDArray) -> list[Flag]:
+    lengths, labels = lengths[~np.isnan(labels)], labels[~np.isnan(labels)]
+    for hours in np.quantile(lengths, [0.5, 0.25, 0.75, 0.1, 0.9, 0.05, 0.95]):
+        longer = lengths > hours
+        if _separation(longer, labels, SHARED_CHANCE / 10) > 0.5:
+            long, short = labels[longer].mean(), labels[~longer].mean()
+            least, most = sorted([long * (1 - short), short * (1 - long)])
+            if most >= LENGTH_ODDS_RATIO * least:
+                rates = f"{long:.0%} of those over {hours:.3g} h had the event, and {short:.0%} of the rest"
+                return [Flag(LENGTH, f"The length of a whole record gives away the label: {rates}; {_SHORTEN}.")]
+    return []
 
 
 def _last_values(events: Events, stays: int) -> Iterator[NDArray[np.float64]]:

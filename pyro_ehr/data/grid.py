@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from pyro_ehr.data.batch import Batch, Rows
 from pyro_ehr.data.cohort import Cohort
-from pyro_ehr.data.events import Events, ranks_within
+from pyro_ehr.data.episodes import treatments_by_step
+from pyro_ehr.data.events import Events, cell_means, ranks_within
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.data.time import step_index
 from pyro_ehr.errors import LimitError
@@ -54,11 +55,8 @@ class Grid:
         self.withheld: NDArray[np.intp] | None = None
         total, width = lengths.sum(), len(schema.features)
         step = self._step_of(measurements)
-        # Asking for the index makes the sort a stable one, which is faster on events that are nearly in order.
-        cells, _, cell_of, counts = np.unique(
-            step * width + measurements.series, return_index=True, return_inverse=True, return_counts=True
-        )
-        self._cells, self._means = cells, np.bincount(cell_of, measurements.value, len(cells)) / counts
+        cells, self._means, counts = cell_means(step * width + measurements.series, measurements.value)
+        self._cells = cells
         self.values = np.zeros((total, width), np.float32)
         self.values.flat[cells] = schema.scaling.to_model(self._means, cells % width)
         self.counts = np.zeros((total, width), np.uint8)
@@ -83,7 +81,8 @@ class Grid:
                 f"stay {cohort.stays[lengths.argmax()]} has {lengths.max():,} steps of {schema.step:g} h and the limit "
                 f"is {MAX_STEPS:,}; look for a mistyped date, or use `cohort.until` or a longer `step`"
             )
-        events = cohort.measurements.renamed_to(schema.features), cohort.treatments.renamed_to(schema.treatments)
+        given = treatments_by_step(cohort, schema.step)
+        events = cohort.measurements.renamed_to(schema.features), given.renamed_to(schema.treatments)
         by_stay = schema.encode_static(cohort.static), cohort.labels.to_numpy(), cohort.stays.to_numpy()
         return cls(schema, *events, lengths, *by_stay, own_times)
 

@@ -43,10 +43,12 @@ class Habits:
         for name, rows in zip(events.names, events.rows_by_name(), strict=True):
             _, silent, repeated = _endings(events, rows, lengths)
             if len(silent) >= MIN_STAYS:
-                if (limit := _limit(silent, 4 * step)) < 0.75 * np.median(lengths):
+                # The fewer the stays, the likelier that one of many features' limits is too tight by chance.
+                doubt = 1 + MIN_STAYS / len(silent)
+                if (limit := _limit(silent * doubt, 4 * step)) < 0.75 * np.median(lengths):
                     silences[name] = limit
                 if np.median(repeated) == 1 and len(rows) > 4 * len(silent):
-                    repeats[name] = _limit(2 * repeated, MIN_REPEATS)
+                    repeats[name] = _limit(2 * doubt * repeated, MIN_REPEATS)
         rates = (counts / np.maximum(lengths, step))[counts > 0]
         silence = _limit(_endings(events, np.arange(len(events)), lengths)[1], 2 * step, SILENCE_QUANTILE)
         return cls(silence, float(f"{np.quantile(rates, 1 - QUANTILE) / 3:.2g}"), silences, repeats)

@@ -58,12 +58,19 @@ def at_landmark(
         )
 
     followed = _hours(follow_up, "follow_up")
-    followed = np.where(np.isnan(followed), lengths, followed)
-    has_onset = np.isfinite(onset)
+    has_onset, unstated = np.isfinite(onset), np.isnan(followed)
+    followed = np.where(unstated, lengths, followed)
     positive = has_onset & (onset <= end + TOLERANCE)
     # Death rules the event out, so it settles the label where a transfer or a discharge would not.
     competing = died.eq(1).fillna(False).to_numpy(bool) & ~has_onset & (followed <= end + TOLERANCE)
     cut_short = (horizon is not None) & (followed < end - TOLERANCE) & ~has_onset & ~competing
+    if cohort.window is not None and (cut_short & unstated & kept & (lengths > cohort.window - TOLERANCE)).any():
+        raise SettingError(
+            f"the records stop at hour {cohort.window:g}, before the horizon at hour {end:g}; give follow_up=, the "
+            "hour up to which an event would have been recorded"
+        )
+    # Leaving the stays that end early unlabelled, while early events keep their 1, would inflate the event rate.
+    cut_short &= ~unstated
 
     who = cohort.population.partition(OUTCOME_CLAUSE)[0].rstrip(".") or "Stays"
     cohort = replace(

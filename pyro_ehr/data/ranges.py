@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,8 @@ WELL_KNOWN = 30
 # The smallest factor between two units that is looked for; Celsius to Fahrenheit is 2.7, and kg to lb 2.2.
 UNIT_RATIO = 1.6
 MIN_STAYS_SHIFTED = 8
+# With fewer patients, a range has yet to show its tails.
+FULLY_KNOWN = 1000
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Range:
 
     def far(self, values: NDArray) -> NDArray[np.bool_]:
         """The values that lie as far past the range as its end does from its middle, or past a small one, further."""
-        reach = 1 if self.patients >= WELL_KNOWN else 3
+        reach = max(1, FULLY_KNOWN / self.patients) ** 0.5
         # The least margin serves a series that is mostly at one end of its range.
         below, above = np.maximum([self.middle - self.low, self.high - self.middle], (self.high - self.low) / 4) * reach
         return ((values < self.low - below) | (values > self.high + above)) & (self.high > self.low)
@@ -104,10 +107,9 @@ class Range:
         return bool(0 < ratio < 1 / UNIT_RATIO and np.count_nonzero(each < self.usual_low) >= enough)
 
     def _clinical_limits(self, name: str) -> tuple[float, float] | None:
-        for pattern, units in _LIMITS.items():
-            for typical, least, most in units if re.search(pattern, name.lower().replace("_", " ")) else ():
-                if typical / 2 < self.middle < typical * 2 and least < self.usual_low and self.usual_high < most:
-                    return least, most
+        for typical, least, most in _usual_units(name):
+            if typical / 2 < self.middle < typical * 2 and least < self.usual_low and self.usual_high < most:
+                return least, most
         return None
 
     def _general_limits(self) -> tuple[float, float]:
@@ -123,6 +125,12 @@ class Range:
             return -math.inf, most
         is_narrow = low > 0.8 * middle and high < 1.2 * middle
         return low / 2 if is_narrow else min(low / reach, middle / 10), most
+
+
+@cache
+def _usual_units(name: str) -> list[tuple[float, float, float]]:
+    spelling = name.lower().replace("_", " ")
+    return [unit for pattern, units in _LIMITS.items() if re.search(pattern, spelling) for unit in units]
 
 
 def _one_for_each_stay(values: NDArray, stays: NDArray) -> NDArray:

@@ -1,6 +1,6 @@
 """What a model learns of its training cohort before it trains: names, scales and the time step."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ from pyro_ehr.data.time import Duration, step_index, to_hours
 from pyro_ehr.errors import DataError, LimitError
 
 MAX_FEATURES = 500
+OPEN_ENDED_SHARE = 0.01
 STEP_CHOICES = (1 / 60, 1 / 12, 0.25, 0.5, 1.0, 2.0, 4.0, 6.0, 12.0, 24.0, 48.0, 168.0, 720.0)
 
 
@@ -38,6 +39,7 @@ class Schema:
         units, origin, accepted, sentinels: as in the training `Cohort`.
         ranges, numeric_ranges, habits: what new stays are compared with.
         shares: by input, the share of training stays that had it.
+        open_ended: the categorical covariates that often had a level too rare to learn, so that another is no surprise.
 
     The fields with defaults are empty where they are not known, as in a model from an earlier release.
     """
@@ -64,6 +66,7 @@ class Schema:
     numeric_ranges: dict[str, Range] = field(default_factory=dict)
     habits: Habits = field(default_factory=Habits)
     shares: dict[str, float] = field(default_factory=dict)
+    open_ended: list[str] = field(default_factory=list)
 
     @classmethod
     def learn(cls, cohort: Cohort, step: Duration | None = None, tail: float = 0.002, unskew: bool = True) -> "Schema":
@@ -100,15 +103,20 @@ class Schema:
             for name, stays in holders.items()
             if _distinct(patients[stays]) >= fewest
         }
+        categorical = {
+            str(name): common_levels(column, cohort.patients, MIN_PATIENTS)
+            for name, column in static.drop(columns=list(numeric)).items()
+        }
+        unlearned = {
+            name: (static[name].notna() & ~as_levels(static[name], levels).isin(levels)).sum()
+            for name, levels in categorical.items()
+        }
         return cls(
             features=tuple(cohort.features),
             treatments=cohort.treatments.names,
             scaling=Scaling(tuple(scales.values())),
             numeric=numeric,
-            categorical={
-                str(name): common_levels(column, cohort.patients, MIN_PATIENTS)
-                for name, column in static.drop(columns=list(numeric)).items()
-            },
+            categorical=categorical,
             step=hours,
             steps=int(step_index(cohort.lengths.max(), hours)) + 1,
             usual_steps=round(step_index(cohort.lengths, hours).mean()) + 1,
@@ -126,6 +134,7 @@ class Schema:
             numeric_ranges=numeric_ranges,
             habits=Habits.learn(events.renamed_to(list(ranges)), cohort.lengths.to_numpy(), hours),
             shares=shares,
+            open_ended=[name for name, count in unlearned.items() if count > OPEN_ENDED_SHARE * len(cohort)],
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -213,17 +222,26 @@ class Schema:
         """
         return conforming.conformed(self, cohort, cut)
 
-    def conform_value(self, name: str, value: float, unit: str = "") -> float:
+    def check_outcome(self, cohort: Cohort) -> None:
+        """Refuse labels that are known to be of another outcome than the model's."""
+        conforming.check_outcome(self, cohort)
+
+    def check_units(self, units: Mapping[str, str]) -> None:
+        self.check_names(list(units), [], [])
+        for name, unit in units.items():
+            conforming.check_unit_name(self, name, unit, conforming.ACCEPT_IN_MONITOR)
+
+    def conform_value(self, name: str, value: float, unit: str = "", accepted: Collection[str] = ()) -> float:
         """One value of a feature, by the rule of `conform`: a code for no value is NaN, another unit is refused."""
         conforming.check_unit_name(self, name, unit)
-        return conforming.checked_value(self, name, value)
+        return conforming.checked_value(self, name, value, False, name in accepted)
 
-    def conform_static(self, static: Mapping[str, Any]) -> pd.DataFrame:
+    def conform_static(self, static: Mapping[str, Any], accepted: Collection[str] = ()) -> pd.DataFrame:
         """One stay's covariates by the rule of `conform`, as a row for `encode_static` and `caution`."""
         self.check_names([], [], list(static))
         row = self.respelled(checked_static(pd.DataFrame([dict(static)]), pd.RangeIndex(1)))
         for name in self.numeric.keys() & set(row):
-            row[name] = conforming.checked_value(self, name, as_numbers(row[name], name)[0], static=True)
+            row[name] = conforming.checked_value(self, name, as_numbers(row[name], name)[0], True, name in accepted)
         return row
 
     def caution(self, measurements: Events, hour: float, static: pd.DataFrame) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from pyro_ehr.errors import SettingError
+from pyro_ehr.arguments import whole_number
 from pyro_ehr.evaluation.cases import require_fraction
 
 # Weights in one block of resamples: few enough to stay in the processor's cache, whatever the cohort's size.
@@ -23,8 +23,7 @@ def bootstrap(
     that each stay was drawn, so `statistic` maps weights [resample, stay] to values [resample, value].
     """
     require_fraction(confidence, "confidence")
-    if not isinstance(resamples, int | np.integer) or resamples < 0:
-        raise SettingError(f"resamples must be a whole number, or 0 for no intervals, not {resamples!r}")
+    resamples = whole_number("resamples", resamples, 0)
     patient, distinct = pd.factorize(patients)
     count = len(distinct)
     table = pd.DataFrame({"estimate": statistic(np.ones((1, len(patient))))[0], "low": np.nan, "high": np.nan})

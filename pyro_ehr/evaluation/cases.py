@@ -10,14 +10,15 @@ from numpy.typing import ArrayLike
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import as_numbers, require_unique
 from pyro_ehr.errors import DataError, SettingError
+from pyro_ehr.evaluation.overlap import without_seen
 
 # Matched by stay id, except for a plain array, which is in the cohort's order.
 Risk: TypeAlias = xr.Dataset | xr.DataArray | pd.Series | ArrayLike
 
 
 def labelled_cases(risk: Risk, cohort: Cohort) -> pd.DataFrame:
-    """Columns risk, label and patient, for each labelled stay."""
-    cases = outcomes(cohort)
+    """Columns risk, label and patient, for each labelled stay that is to be scored."""
+    cases = outcomes(without_seen(cohort, risk))
     cases["risk"] = _by_stay(risk, cohort.stays).reindex(cases.index)
     if (absent := cases["risk"].isna()).any():
         raise DataError(f"{absent.sum():,} labelled stays have no risk, the first being {absent.idxmax()}")

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from pyro_ehr.arguments import whole_number
 from pyro_ehr.data import Cohort
-from pyro_ehr.errors import SettingError
 from pyro_ehr.evaluation.bootstrap import bootstrap
 from pyro_ehr.evaluation.cases import Risk, labelled_cases, require_fraction
 from pyro_ehr.evaluation.intervals import wilson_interval
@@ -22,8 +22,7 @@ def reliability(
     patient once, which errs on the wide side when a patient has several stays in a bin.
     """
     require_fraction(confidence, "confidence")
-    if not isinstance(bins, int | np.integer) or bins < 1:
-        raise SettingError(f"bins must be a whole number from 1, not {bins!r}")
+    bins = whole_number("bins", bins, 1)
     cases = labelled_cases(risk, cohort)
     table = cases.groupby(bin_numbers(cases["risk"].to_numpy(), bins)).agg(
         risk=("risk", "mean"),

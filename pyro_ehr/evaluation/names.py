@@ -19,6 +19,7 @@ RISK_SCORES = {
 
 IMPUTATION_SCORES = {
     "cells": "Hidden",
+    "wild": "Wild, left out",
     "mae": "MAE",
     "rmse": "RMSE",
     "crps": "CRPS",

@@ -1,7 +1,8 @@
 """Discrimination, calibration and usefulness of risks: overall, by hour, by subgroup, and between two models.
 
 Every table has the columns estimate, low and high (a bootstrap interval over patients), stays and events. Unlabelled
-stays are left out, and a score that the stays do not define, such as the AUROC of one class, is NaN.
+stays are left out, and a score that the stays do not define, such as the AUROC of one class, is NaN. Stays that the
+model was trained on are left out too, unless there are no others; `risk_scores` counts them in a column seen.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.evaluation.bootstrap import bootstrap
 from pyro_ehr.evaluation.cases import Risk, labelled_cases, outcomes, require_fraction, risk_by_time
 from pyro_ehr.evaluation.intervals import calibration_error_interval, wilson_interval
+from pyro_ehr.evaluation.overlap import seen_in, without_seen
 from pyro_ehr.evaluation.subgroups import subgroups
 from pyro_ehr.evaluation.weighted import SCORES, WeightedScores
 
@@ -53,6 +55,8 @@ def risk_scores(
     scorer, resampling = _scorer(cases, threshold), (cases["patient"], resamples, confidence, seed)
     table = _with_counts(bootstrap(scorer, *resampling), cases)
     table.loc["calibration_error", ENDS] = calibration_error_interval(scorer.calibration_gaps, None, *resampling)
+    if seen := int(seen_in(cohort, risk).sum()):
+        table["seen"] = seen
     return _without_false_certainty(table, cases, threshold, confidence)
 
 
@@ -70,7 +74,7 @@ def risk_scores_by_hour(
 
     By default the hours are the first step, the last, and about ten evenly spaced between; "all" gives every step.
     """
-    stays = outcomes(cohort).index
+    stays = outcomes(without_seen(cohort, trajectory)).index
     risks = risk_by_time(trajectory)
     if not (known := stays.isin(risks.index)).all():
         raise DataError(f"the labelled stay {stays[~known][0]} has no trajectory")
@@ -120,6 +124,7 @@ def compare_risks(
 
     Both are scored on each resample, so the luck of the draw that they share drops out of the difference's interval.
     """
+    cohort = without_seen(cohort, first, second)
     cases = labelled_cases(first, cohort)
     one, other = _scorer(cases, threshold), _scorer(labelled_cases(second, cohort), threshold)
     resampling = cases["patient"], resamples, confidence, seed

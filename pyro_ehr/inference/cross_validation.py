@@ -41,7 +41,7 @@ def cross_validate(
         posterior = train(rest)
         if not isinstance(posterior, Posterior):
             raise SettingError(f"the function must return a Posterior, not {type(posterior).__name__}")
-        if posterior.schema.digest in seen:
+        if posterior.schema.digest in seen or posterior.seen(held).mean() > 0.5:
             raise SettingError(
                 "the model was built from stays that it must be scored on; call `from_cohort` inside the function, on "
                 "the part that it is given"
@@ -54,17 +54,22 @@ def cross_validate(
         if not found:
             return None
         result = xr.concat(found, "stay", join="outer", fill_value={"observed": False})
+        if marked := [stay for part in found if "risk" in part for stay in part["risk"].attrs.get("seen", ())]:
+            result["risk"].attrs["seen"] = marked
         return result.sel(stay=cohort.stays[cohort.stays.isin(result.indexes["stay"])])
 
+    cohort = posterior.schema.conform(cohort)[0]
+    accepted = {name: text for part in parts for name, text in part.cohort.accepted.items()}
     return replace(
         parts[0],
-        cohort=cohort,
+        cohort=replace(cohort, accepted=accepted),
         **{name: joined(name) for name in ("risk", "trajectory", "examples")},  # type: ignore[arg-type]
         checks=_joined_checks([part.checks for part in parts], Grid.of(cohort, posterior.schema)),
         history=pd.concat([part.history.assign(fold=fold + 1) for fold, part in enumerate(parts)], ignore_index=True),
         diagnostics=_mean([part.diagnostics for part in parts]),
         folds=folds,
         is_training_cohort=False,
+        seen=sum(part.seen for part in parts),
     )
 
 

@@ -15,6 +15,7 @@ from pyro_ehr.arguments import whole_number
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.schema import require_both_classes
+from pyro_ehr.data.training_stays import require_unseen
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.files import PathLike
 from pyro_ehr.inference.calibration import require_both_outcomes
@@ -65,7 +66,11 @@ def fit(
     seed = whole_number("seed", seed, 0)
     epochs = None if epochs is None else whole_number("epochs", epochs, 1)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-    core.schema.check(train)
+    core.schema, train = core.training_stays.admit(core.schema, train)
+    if isinstance(validation, Cohort):
+        validation = core.schema.conform(validation)[0]
+        core.schema.check_outcome(validation)
+        require_unseen((core.training_stays.trained_on | train.fingerprints()).overlap(validation), "validation")
     if core.predicts_risk:
         require_both_classes(train)
     if core.predicts_risk != bool(train.labels.count()):
@@ -77,8 +82,6 @@ def fit(
     may_overfit = longer or core.settings.recipe == "paper"
     validation = 0 if validation is None and cross_fits(core) and not may_overfit else validation
     train, held_out = _split(train, validation, may_overfit, seed)
-    if held_out is not None:
-        core.schema.check(held_out)
     cohorts = [train] if held_out is None else [train, held_out]
     grids = list(map(core.grid, cohorts))
 
@@ -92,6 +95,8 @@ def fit(
     identity = data, core.schema, core.settings, core.weights, core.seed, options, outline(pair)
     saver = Checkpoints(checkpoints, identity, objective, team)
     state, plan = saver.resume(), experts.plan(stages)
+    for cohort in cohorts:
+        core.training_stays.add(cohort)
     try:
         while state.stage < len(plan):
             if stage := plan[state.stage]:
@@ -115,7 +120,7 @@ def fit(
         posterior.calibrations = dict.fromkeys(posterior.calibrations, calibration)
     # A share of a tiny cohort may hold no event. It can stop the training, but would only mislead the calibration.
     elif core.predicts_risk and not experts.additive and held_out is not None and held_out.labels.nunique() == 2:
-        return posterior.recalibrate(held_out)
+        return posterior.calibrated_on(held_out)
     return posterior
 
 

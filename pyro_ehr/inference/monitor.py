@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,23 +19,38 @@ from pyro_ehr.errors import ModelFileError, PyroEHRError
 from pyro_ehr.files import PathLike, atomic_path
 from pyro_ehr.inference import imputation, risk
 from pyro_ehr.inference.calibration import Calibration
-from pyro_ehr.inference.record import ONLY_STAY, Record
+from pyro_ehr.inference.record import ONLY_STAY, Entries, Kind, Record
 from pyro_ehr.inference.snapshot import Snapshot
 from pyro_ehr.inference.storage import require_known_format
 from pyro_ehr.runtime import TURN
 
-FORMAT = 1
+FORMAT = 2
 # A result that is later than this many steps makes the stay run again from its start.
 KEPT_STEPS = 72
 
 
-class Risk(NamedTuple):
-    """The risk and its interval at `time`, the latest hour that the monitor has heard of."""
-
+class _Numbers(NamedTuple):
     time: float
     risk: float
     low: float
     high: float
+
+
+class Risk(_Numbers):
+    """The risk and its interval at `time`, the latest hour that the monitor has heard of. It unpacks as those four."""
+
+    _record: Record | None = None
+
+    @cached_property
+    def caution(self) -> str:
+        """How the record was unlike those of training; empty if it was not. It is worked out when first read."""
+        return self._record.caution() if self._record else ""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, caution={self.caution!r})"
+
+    def __getstate__(self) -> dict[str, str]:
+        return {"caution": self.caution}
 
 
 class Monitor:
@@ -44,13 +60,14 @@ class Monitor:
     or that a user has changed, runs the whole stay again instead.
     """
 
-    def __init__(
-        self, pair: Snapshot, calibration: Calibration, static: Mapping[str, Any], interval: float, stay: Any = None
-    ) -> None:
+    def __init__(self, pair: Snapshot, calibration: Calibration, record: Record, interval: float) -> None:
         tails(interval)
-        self._pair, self._calibration, self._record = pair, calibration, Record(pair.core, static, stay)
-        self.interval, self.time = float(interval), 0.0
+        self._pair, self._calibration, self._record, self.interval = pair, calibration, record, float(interval)
         self._states: dict[int, Any] = {0: None}
+
+    @property
+    def time(self) -> float:
+        return self._record.time
 
     def update(
         self,
@@ -63,26 +80,37 @@ class Monitor:
         `time` may lie in the past. A value for a time and feature that already has one corrects it, and None or NaN
         withdraws it. A treatment may also come with a 1 or a 0, in either argument. A failed update changes nothing.
         """
+        changes = {} if measurements is None else measurements, () if treatments is None else treatments
+        return self._changed(time, lambda hours: self._record.amended(hours, *changes))
+
+    def start(self, time: Duration, treatments: str | Iterable[str]) -> Risk:
+        """Count these treatments as given in every step from `time` until their `stop`."""
+        return self._changed(time, lambda hours: self._record.switched(hours, treatments, on=True))
+
+    def stop(self, time: Duration, treatments: str | Iterable[str]) -> Risk:
+        """End treatments that were started. The step that holds `time` is their last."""
+        return self._changed(time, lambda hours: self._record.switched(hours, treatments, on=False))
+
+    def retract(self, time: Duration) -> Risk:
+        """Take back all that was entered at `time`. The clock goes back to the latest hour that is left."""
+        return self._changed(time, lambda hours: self._record.cleared(hours))
+
+    def _changed(self, time: Duration, entries_at: Callable[[float], Entries]) -> Risk:
         hours = to_hours(time, "time", allow_zero=True)
         with TURN:
-            return self._updated(hours, measurements, treatments)
-
-    def _updated(self, hours: float, measurements: Mapping[str, Any] | None, treatments: Iterable[str] | None) -> Risk:
-        record = self._record
-        step, now = record.step_of(hours), max(self.time, hours)
-        earlier = record.steps.get(step, {})
-        record.steps[step] = record.amended(
-            hours, {} if measurements is None else measurements, () if treatments is None else treatments
-        )
-        self._forget_after(step)
-        try:
-            band = self._band_at(record.step_of(now))
-        except BaseException:
-            record.steps[step] = earlier
-            self._forget_after(step)
-            raise
-        self.time = now
-        return Risk(now, *band)
+            earlier, step = self._record, self._record.step_of(hours)
+            self._record = record = earlier.replacing(step, entries_at(hours))
+            now = record.time
+            last = record.step_of(now)
+            self._forget_after(min(step, last))
+            try:
+                result = Risk(now, *self._band_at(last))
+            except BaseException:
+                self._record = earlier
+                self._forget_after(min(step, last))
+                raise
+        result._record = record
+        return result
 
     def estimates(self) -> pd.DataFrame:
         """value, low, high and observed for each feature in the current step, as `impute` gives them."""
@@ -96,8 +124,9 @@ class Monitor:
         static = {
             name: None if pd.isna(value) else np.asarray(value).item() for name, value in self._record.static.items()
         }
-        saved = {"format": FORMAT, "time": self.time, "interval": self.interval, "static": static, "record": record}
+        saved = {"format": FORMAT, "interval": self.interval, "static": static, "record": record}
         saved["stay"] = np.asarray(self._record.stay).item()
+        saved["accepted"] = list(self._record.accepted)
         with atomic_path(path) as scratch:
             scratch.write_text(json.dumps(saved))
 
@@ -106,11 +135,20 @@ class Monitor:
         try:
             saved = json.loads(Path(path).read_bytes())
             require_known_format(path, saved["format"], FORMAT)
-            monitor = cls(pair, calibration, saved["static"], saved["interval"], saved.get("stay"))
-            record, monitor.time = monitor._record, float(saved["time"])
-            for is_treatment, hours, name, value in saved["record"]:
-                entry = ({}, {name: value}) if is_treatment else ({name: value}, {})
-                record.steps[record.step_of(hours)] = record.amended(hours, *entry)
+            schema = pair.core.schema
+            # A value that was taken once gets a caution at worst, or the file could never be opened to correct it.
+            record = Record(pair.core, saved["static"], saved.get("stay"), [*schema.features, *schema.covariates])
+            passed = [[Kind.PASSED, saved["time"], "", 1]] if saved["format"] == 1 else []
+            for kind, hours, name, value in saved["record"] + passed:
+                if Kind(kind) == Kind.SWITCHED:
+                    entries = record.switched(hours, name, value)
+                elif kind != Kind.PASSED:
+                    entries = record.amended(hours, *(({}, {name: value}) if kind else ({name: value}, {})))
+                else:
+                    entries = record.amended(hours, {}, ())
+                record = record.replacing(record.step_of(hours), entries)
+            record.accepted = saved.get("accepted", ())
+            monitor = cls(pair, calibration, record, saved["interval"])
         except PyroEHRError:
             raise
         except (ValueError, KeyError, TypeError) as error:

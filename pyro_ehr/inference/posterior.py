@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,16 +14,19 @@ from scipy.special import expit
 from pyro_ehr.arguments import require_room, tails, whole_number
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.batch import Query
+from pyro_ehr.data.fingerprints import SEEN, scorable
 from pyro_ehr.data.grid import MAX_STEPS
 from pyro_ehr.data.hiding import Pattern
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.data.time import TOLERANCE, Duration, step_index, to_hours
+from pyro_ehr.data.training_stays import require_unseen
 from pyro_ehr.errors import LimitError, SettingError
 from pyro_ehr.files import PathLike
 from pyro_ehr.inference import checks, imputation, risk, storage
 from pyro_ehr.inference.calibration import Calibration, require_both_outcomes
 from pyro_ehr.inference.monitor import Monitor
 from pyro_ehr.inference.pair import Program
+from pyro_ehr.inference.record import Record, as_names
 from pyro_ehr.inference.results import Results
 from pyro_ehr.inference.snapshot import Snapshot
 
@@ -31,6 +34,14 @@ HISTORY = ["stage", "epoch", "train_loss", "validation_loss", "seconds"]
 MAX_GB = 4.0
 HOLD_OUT = 0.1
 DIAGNOSED_STAYS = 200
+
+
+class _Stays(NamedTuple):
+    """A conformed cohort, with each stay's caution and whether the model was trained on it."""
+
+    cohort: Cohort
+    cautions: pd.Series
+    seen: pd.Series
 
 
 class Posterior:
@@ -69,18 +80,23 @@ class Posterior:
     def schema(self) -> Schema:
         return self._pair.core.schema
 
-    def predict(self, cohort: Cohort, interval: float = 0.9) -> xr.Dataset:
-        """risk, low and high over (stay), from each stay's whole record."""
-        self.schema.check(cohort)
-        return self._risks(cohort, "risk", interval).isel(time=0, drop=True)
+    def predict(self, cohort: Cohort, interval: float = 0.9, *, past_window: bool = False) -> xr.Dataset:
+        """risk, low, high, hour and caution over (stay). `hour` is the stay's end or the model's window, if earlier.
 
-    def trajectory(self, cohort: Cohort, interval: float = 0.9, max_gb: float = MAX_GB) -> xr.Dataset:
-        """risk, low and high over (stay, time), with NaN after a stay's end. Time t uses nothing later than t."""
-        steps = self._steps(cohort)
-        require_room(
-            24.0 * len(steps) * steps.max(), max_gb, f"take stays in parts with `cohort.select`{_longest(steps)}"
-        )
-        return self._risks(cohort, "trajectory", interval)
+        `caution` says how a record is unlike those of training, and is empty for most. With `past_window`, a longer
+        stay is scored at its own end, and has a caution.
+        """
+        return self._risks(self._conformed(cohort, past_window), "risk", interval)
+
+    def trajectory(
+        self, cohort: Cohort, interval: float = 0.9, max_gb: float = MAX_GB, *, past_window: bool = False
+    ) -> xr.Dataset:
+        """As `predict`, with risk, low and high over (stay, time), NaN after `hour`. Time t uses nothing later."""
+        return self._trajectory(self._conformed(cohort, past_window), interval, max_gb)
+
+    def seen(self, cohort: Cohort) -> pd.Series:
+        """By stay, whether the model was trained on it or its patient. A loaded model knows only its whole cohort."""
+        return self._conformed(cohort).seen
 
     def impute(
         self, cohort: Cohort, draws: int = 0, interval: float = 0.9, seed: int = 0, max_gb: float = MAX_GB
@@ -127,11 +143,25 @@ class Posterior:
             features: hide and check only these.
             prior_draws: of the prior predictive. By default 2 to 10, so as to generate about a thousand stays.
         """
+        cohort = self._conformed(cohort).cohort
+        return self._checks(cohort, draws, seed, hold_out, hide, block, features, prior_draws, max_gb)
+
+    def _checks(
+        self,
+        cohort: Cohort,
+        draws: int,
+        seed: int,
+        hold_out: float = HOLD_OUT,
+        hide: Pattern = "times",
+        block: Duration = "6h",
+        features: Sequence[str] | None = None,
+        prior_draws: int | None = None,
+        max_gb: float = MAX_GB,
+    ) -> xr.DataTree:
         core, draws, seed = self._pair.core, whole_number("draws", draws, 1), whole_number("seed", seed, 0)
         if not isinstance(hold_out, Real) or not 0 < hold_out <= 1:
             raise SettingError(f"hold_out must lie between 0 and 1, not {hold_out!r}")
         steps = max(1, round(to_hours(block, "block") / self.schema.step))
-        self.schema.check(cohort)
         usual = min(max(1000 // len(cohort), 2), 10)
         counts = draws, whole_number("prior_draws", usual if prior_draws is None else prior_draws, 1)
         grid = core.grid(cohort)
@@ -146,8 +176,8 @@ class Posterior:
 
     def assess(self, cohort: Cohort, examples: Iterable[Any] = (), draws: int = 100, seed: int = 0) -> Results:
         """Everything that `evaluation.report` shows. `examples` names stays to show one by one."""
-        self.schema.check(cohort)
-        core, shown = self._pair.core, None
+        core, stays, shown = self._pair.core, self._conformed(cohort), None
+        cohort, scored = stays.cohort, scorable(stays.cohort, stays.seen)
         if examples := stay_ids(examples):
             chosen = cohort.select(examples)
             grid = core.grid(chosen)
@@ -158,17 +188,21 @@ class Posterior:
             model=type(core).__name__,
             window=self.schema.window,
             population=self.schema.population,
-            risk=self.predict(cohort) if core.predicts_risk else None,
-            trajectory=self.trajectory(cohort) if core.predicts_risk else None,
-            checks=self.posterior_predictive(cohort, draws=draws, seed=seed),
+            risk=self._risks(stays, "risk", 0.9) if core.predicts_risk else None,
+            trajectory=self._trajectory(stays, 0.9, MAX_GB) if core.predicts_risk else None,
+            checks=self._checks(cohort if scored.all() else cohort.select(scored), draws, seed),
             history=self.history,
-            diagnostics=self.diagnostics(cohort),
-            is_training_cohort=cohort.digest() == self.schema.digest,
+            diagnostics=self._diagnostics(cohort),
+            is_training_cohort=bool(stays.seen.any() and scored.all()),
+            seen=int(stays.seen.sum()),
             examples=shown,
         )
 
     def diagnostics(self, cohort: Cohort) -> xr.Dataset:
         """The model's workings: the GP's feature `correlation`, or GRU-U's mean `attention` over some of the stays."""
+        return self._diagnostics(self.schema.conform(cohort)[0])
+
+    def _diagnostics(self, cohort: Cohort) -> xr.Dataset:
         core, longest = self._pair.core, self._steps(cohort).max()
         count = np.clip(core.capacity[0] // longest, 1, min(core.capacity[1], DIAGNOSED_STAYS))
         grid = core.grid(cohort.select(cohort.stays[:: math.ceil(len(cohort) / count)]))
@@ -180,9 +214,27 @@ class Posterior:
         coords = {"feature": names, "other_feature": names, "time": self.schema.times(batch.steps)}
         return result.assign_coords({dim: coords[str(dim)] for dim in result.dims})
 
-    def monitor(self, static: Mapping[str, Any] | None = None, interval: float = 0.9, stay: Any = None) -> Monitor:
-        """Follow one stay as its data arrive. `stay` is its id, for a model that reads `batch.ids`."""
-        return Monitor(self._pair, self.calibrations["trajectory"], {} if static is None else static, interval, stay)
+    def monitor(
+        self,
+        static: Mapping[str, Any] | None = None,
+        interval: float = 0.9,
+        stay: Any = None,
+        *,
+        units: Mapping[str, str] | None = None,
+        accept: str | Iterable[str] = (),
+    ) -> Monitor:
+        """Follow one stay as its data arrive.
+
+        Args:
+            stay: its id, for a model that reads `batch.ids`.
+            units: the feed's unit for each feature, to compare with the model's.
+            accept: inputs whose values and units are right although the model doubts them.
+        """
+        accepted = as_names(accept)
+        self.schema.check_names([name for name in accepted if name not in self.schema.covariates], [], [])
+        self.schema.check_units({name: unit for name, unit in (units or {}).items() if name not in accepted})
+        record = Record(self._pair.core, {} if static is None else static, stay, accepted)
+        return Monitor(self._pair, self.calibrations["trajectory"], record, interval)
 
     def restore_monitor(self, path: PathLike) -> Monitor:
         """Go on from `Monitor.save`."""
@@ -190,8 +242,13 @@ class Posterior:
 
     def recalibrate(self, validation: Cohort) -> "Posterior":
         """A posterior whose risks are recalibrated on labelled stays that the model was not trained on."""
-        self.schema.check(validation)
+        validation, _, seen = self._conformed(validation)
         require_both_outcomes(validation)
+        require_unseen(seen[validation.labels.notna()], "validation")
+        return self.calibrated_on(validation)
+
+    def calibrated_on(self, validation: Cohort) -> "Posterior":
+        """`recalibrate` without its checks, for conformed stays that `fit` has held out."""
         grid = self._pair.core.grid(validation.select(validation.labels.notna()))
         running = risk.learn_calibration(self._pair, grid, "trajectory")
         final = risk.learn_calibration(self._pair, grid, "risk") if self._pair.core.has_final_readout else running
@@ -203,15 +260,21 @@ class Posterior:
         """Write one file, atomically. It holds no stay's id or record."""
         storage.write(path, self._pair, self.calibrations, self.history)
 
+    def _conformed(self, cohort: Cohort, past_window: bool = False) -> _Stays:
+        conformed, cautions = self.schema.conform(cohort, cut=not past_window)
+        self.schema.check_outcome(conformed)
+        is_training_cohort = len(cohort) == self.schema.stays and cohort.digest() == self.schema.digest
+        seen = self._pair.core.training_stays.overlap(conformed) | is_training_cohort
+        return _Stays(conformed, cautions.mask(seen, (SEEN + "; " + cautions).str.removesuffix("; ")), seen)
+
     def _steps(self, cohort: Cohort) -> pd.Series:
-        """The number of steps of each stay, of a cohort that the model can read."""
-        self.schema.check(cohort)
         return pd.Series(step_index(cohort.lengths, self.schema.step) + 1, cohort.stays)
 
     def _imputed(
         self, cohort: Cohort, future: int, draws: int, interval: float, seed: int, max_gb: float
     ) -> xr.Dataset:
         tails(interval)
+        cohort = self.schema.conform(cohort, cut=False)[0]
         draws, seed, steps = whole_number("draws", draws, 0), whole_number("seed", seed, 0), self._steps(cohort)
         span = steps.max() - steps.min() + future if future else steps.max()
         remedy = (
@@ -223,15 +286,26 @@ class Posterior:
             self._pair, grid, cohort.stays, interval=interval, draws=draws, seed=seed, future=future
         )
 
-    def _risks(self, cohort: Cohort, query: Query, interval: float) -> xr.Dataset:
+    def _trajectory(self, stays: _Stays, interval: float, max_gb: float) -> xr.Dataset:
+        steps = self._steps(stays.cohort)
+        remedy = f"take stays in parts with `cohort.select`{_longest(steps)}"
+        require_room(24.0 * len(steps) * steps.max(), max_gb, remedy)
+        return self._risks(stays, "trajectory", interval)
+
+    def _risks(self, stays: _Stays, query: Query, interval: float) -> xr.Dataset:
         tails(interval)
+        cohort, cautions, seen = stays
         log_odds = risk.log_odds(self._pair, self._pair.core.grid(cohort), query, interval)
         risks = expit(self.calibrations[query].band(log_odds, interval))
-        return xr.Dataset(
+        result = xr.Dataset(
             {name: (("stay", "time"), values) for name, values in zip(("risk", "low", "high"), risks, strict=True)},
             {"stay": cohort.stays, "time": self.schema.times(risks.shape[-1])},
             {"interval": interval},
-        )
+        ).assign(hour=("stay", cohort.lengths.to_numpy()), caution=("stay", cautions.to_numpy(object)))
+        if seen.any():
+            # So that the scores know of them when they are given `result["risk"]` alone.
+            result["risk"].attrs["seen"] = list(cohort.stays[seen].astype(str))
+        return result.isel(time=0, drop=True) if query == "risk" else result
 
 
 def stay_ids(stays: Iterable[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ class Results:
     """From `Posterior.assess` or `cross_validate`; the input of `evaluation.report`.
 
     Attributes:
-        cohort: the stays that were scored, with their labels, patients and static covariates.
+        cohort: the stays as the model saw them, with their labels, patients and static covariates.
         model: the model's name.
         window, population: those of the training cohort, which say whom the risk applies to.
         risk: as from `Posterior.predict`; None for a model that was trained without labels.
@@ -25,6 +25,7 @@ class Results:
         folds: the number of folds, for out-of-fold results.
         is_training_cohort: whether the model was trained on these very stays.
         examples: an imputation, with the checks' cells hidden, of the stays that the user asked to see.
+        seen: how many of the stays the model was trained on. If there are others, only those are scored.
     """
 
     cohort: Cohort
@@ -39,3 +40,4 @@ class Results:
     folds: int | None = None
     is_training_cohort: bool = False
     examples: xr.Dataset | None = None
+    seen: int = 0

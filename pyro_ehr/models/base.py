@@ -20,6 +20,7 @@ from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.hiding import hide_for_training
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.data.time import Duration
+from pyro_ehr.data.training_stays import TrainingStays
 from pyro_ehr.errors import SettingError
 from pyro_ehr.gp import MultitaskGP, Solver, time_kernels
 from pyro_ehr.gp.variogram import match_moments
@@ -90,7 +91,7 @@ class Model(nn.Module):
         self.summaries: Summaries | None = None
         self.register_buffer("base_score", self.outcome.score(torch.tensor(self.base_log_odds)))
         self.register_buffer("emission_is_trained", torch.tensor(False))
-        self._passes = 0
+        self._passes, self.training_stays = 0, TrainingStays()
 
     @classmethod
     def from_cohort(
@@ -101,13 +102,14 @@ class Model(nn.Module):
             raise SettingError(f"unknown preset {preset!r}; choose from {list(cls.PRESETS)}")
         settings = cls.PRESETS[preset].changed(changes, cls.__name__)
         schema = Schema.learn(cohort, settings.step if step is None else step, settings.tail, settings.unskew)
+        cohort = schema.conform(cohort)[0]
         # The order of the ids, not of the rows, picks the sample.
         by_id = cohort.stays[np.argsort(cohort.stays.astype(str))]
         sample = cohort.select(np.random.default_rng(0).permutation(by_id)[: max(1, SAMPLE_STEPS // schema.steps)])
         # On the host, so that a seed gives one model whatever the device.
         with seeded(seed, HOST), HOST, torch.no_grad():
             model = cls(schema, settings)
-            model.seed = seed
+            model.seed, model.training_stays.built_from = seed, cohort.fingerprints()
             model.initialise(model.grid(sample))
         return model.to(torch.get_default_device())
 
@@ -170,6 +172,7 @@ class Model(nn.Module):
                 "differ in both. Use TraceMeanField_ELBO or Trace_ELBO"
             )
         register(self, "model")
+        self.training_stays.gradient_passes += batch.is_training and torch.is_grad_enabled()
         try:
             return self.generate(batch) if batch.query == "replicate" else self.story(batch)
         finally:
@@ -237,16 +240,16 @@ class Model(nn.Module):
         With `shuffle=False` the stays keep their order and no cell is hidden, as `Predictive` needs.
         """
         size = whole_number("batch_size", batch_size, 1)
-        self.schema.check(cohort)
+        self.schema, cohort = self.training_stays.admit(self.schema, cohort)
         grid = self.grid(cohort)
         if not shuffle:
-            return (
-                self.place(grid.batch(group)) for group in np.split(np.arange(len(grid)), range(size, len(grid), size))
-            )
+            groups = np.split(np.arange(len(grid)), range(size, len(grid), size))
+            return self.training_stays.watching(cohort, (self.place(grid.batch(group)) for group in groups))
         self._passes += seed is None
         rng = np.random.default_rng([self._passes, 0] if seed is None else [seed, 1])
         hiding = self.settings.hide_rate, self.learns_emission
-        return (self.place(hide_for_training(grid.batch(group), rng, *hiding)) for group in grid.groups(size, rng))
+        hidden = (hide_for_training(grid.batch(group), rng, *hiding) for group in grid.groups(size, rng))
+        return self.training_stays.watching(cohort, map(self.place, hidden))
 
     def stays(self, batch: Batch) -> AbstractContextManager:
         """The plate of per-stay sites. It scales them up to the training cohort, so global sites need no scale."""

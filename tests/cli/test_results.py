@@ -19,6 +19,7 @@ def table(path, *index):
 
 
 def same(found, expected):
+    found, expected = (rows.drop(columns="caution", errors="ignore") for rows in (found, expected))
     pd.testing.assert_frame_equal(found, expected, atol=1e-5, rtol=1e-5, check_index_type=False, check_like=True)
 
 
@@ -37,11 +38,18 @@ def test_predict_uses_the_models_window(succeeds, risks):
     same(table("new/risk.csv"), risks)
 
 
+def test_a_longer_window_is_scored_with_a_caution(succeeds):
+    succeeds(f"predict {INPUTS} --window 8h --out risk.csv")
+    found = table("risk.csv")
+    assert found["hour"].tolist() == pd.read_csv("stays.csv")["left"].tolist()
+    assert found["caution"].str.contains("only up to hour 6", na=False).equals(found["hour"] > 6)
+
+
 def test_a_trajectory_ends_with_its_stay(succeeds, cohort):
     succeeds(f"predict {INPUTS} --trajectory --window 5h --interval 0.5 --out risk.csv")
     found = table("risk.csv", "time")
     assert len(found) == np.ceil(cohort.lengths.clip(upper=5)).sum()
-    same(found, load("model.zip").trajectory(cohort.until(5), 0.5).to_dataframe().loc[found.index])
+    same(found, load("model.zip").trajectory(cohort.until(5), 0.5).drop_vars("hour").to_dataframe().loc[found.index])
 
 
 @pytest.mark.parametrize("labels", ["stays.csv", "absent.csv"])
@@ -77,17 +85,17 @@ def test_names_and_levels_match_in_any_letter_case(succeeds, risks):
     same(table("risk.csv"), risks)
 
 
-def test_a_feature_under_another_name(cli, fails, succeeds, risks):
+def test_a_feature_under_another_name(fails, succeeds, risks):
     edit("events.csv", lambda rows: rows.replace({"feature": {"HR": "Pulse"}}))
     assert "'Pulse' and lacks the model's 'HR'" in fails(f"predict {INPUTS} --out risk.csv")
-    status, _, err = cli(f"predict {INPUTS} --out risk.csv --ignore-unknown")
-    assert (status, "'HR'; taken as unmeasured" in err) == (0, True)
+    assert "stays without 'HR'" in succeeds(f"predict {INPUTS} --out risk.csv --ignore-unknown")
+    assert table("risk.csv")["caution"].str.contains("no stay has 'HR'").all()
     succeeds(f"predict {INPUTS} --out risk.csv --rename Pulse=HR")
     same(table("risk.csv"), risks)
 
 
 def test_covariates_that_were_forgotten(cli, fails):
-    assert "lacks the model's --static 'Age', 'Ward'" in cli("predict model.zip events.csv --out risk.csv").err
+    assert "no stay has 'Age', 'Ward': 48" in cli("predict model.zip events.csv --out risk.csv").out
     Path("wide.csv").write_text("stay,time,HR,MAP,Lactate,age\n1,1,80,70,1,65\n")
     assert "'age' among its --static" in fails("predict model.zip wide.csv --out risk.csv")
 
@@ -145,9 +153,10 @@ def test_csv_in_chunks_is_the_imputation_of_the_whole(succeeds, chunks, cohort):
     same(found, load("model.zip").impute(cohort).to_dataframe().loc[found.index])
 
 
-def test_units_are_checked_although_each_chunk_is_too_small_for_it(fails, chunks):
+def test_units_are_checked_although_each_chunk_is_too_small_for_it(fails, succeeds, chunks):
     edit("events.csv", lambda rows: rows.assign(value=rows["value"] + 1000 * (rows["feature"] == "HR")))
-    assert "check its unit" in fails(f"impute {INPUTS} --out filled.nc")
+    assert "keep them with --accept HR" in fails(f"impute {INPUTS} --out filled.nc")
+    succeeds(f"impute {INPUTS} --out filled.nc --accept HR")
 
 
 @pytest.mark.parametrize(("name", "room"), [("a.csv", 9_000), ("a.nc", 100), ("a.nc", 15_000), ("a.nc", 35_000)])

@@ -1,6 +1,7 @@
 """`fit`, `evaluate` and `demo`."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import xarray as xr
 from sklearn.metrics import roc_auc_score
 
+from pyro_ehr.cli.messages import in_options
 from pyro_ehr.guides import VRNNGuide
 from pyro_ehr.inference import fit, load
 from pyro_ehr.inference.checkpoints import Checkpoints
@@ -40,11 +42,20 @@ def test_a_model_without_labels_gives_no_risk(succeeds, fails):
     assert "trained without labels" in fails("predict imputer.zip events.csv --out risk.csv")
 
 
-def test_a_leak_is_shown_before_training(cli):
-    stays = pd.read_csv("stays.csv").assign(flag=[0, 1] * 24)
-    stays.drop(columns="Ward").assign(left=2 + 3 * stays["flag"]).to_csv("stays.csv", index=False)
-    err = cli(f"fit {DATA} --out new.zip --preset none").err
-    assert err.startswith("pyro-ehr: warning: possible leak: The length of the record")
+def test_a_leak_stops_training_until_it_is_dropped_or_accepted(fails, succeeds):
+    stays = pd.read_csv("stays.csv").assign(flag=[0, 1] * 24, left=6)
+    stays.drop(columns="Ward").assign(Score=stays["Age"] + 100 * stays["flag"]).to_csv("stays.csv", index=False)
+    line = f"fit {DATA} --step 3h --epochs 1 --out new.zip --overwrite"
+    for refused in (line, f"evaluate {DATA} --folds 2"):
+        assert re.search("leave it out with --drop Score, or, .* keep it with --accept Score$", fails(refused))
+    succeeds(f"{line} --drop Score")
+    assert load("new.zip").schema.covariates == ["Age"]
+    succeeds(f"{line} --accept Score")
+    assert "Accepted by the analyst: The static covariate 'Score'" in succeeds(f"evaluate new.zip {DATA} --resamples 0")
+
+
+def test_advice_with_several_entries_becomes_one_option():
+    assert in_options("pass label_values={'died': 1, 'moved': None}") == "pass --label-values died=1 moved=none"
 
 
 @pytest.fixture
@@ -62,7 +73,7 @@ def ctrl_c(monkeypatch):
 def test_ctrl_c_saves_the_best_model_so_far(cli, ctrl_c):
     status, _, err = cli(f"fit {DATA} --model vrnn --step 3h --out new.zip")
     assert (status, "kept the best weights" in err) == (130, True)
-    assert len(load("new.zip").history) == 1
+    assert load("new.zip").history["stage"].tolist().count("vrnn") == 1
 
 
 def test_ctrl_c_ends_cross_validation(cli, ctrl_c):
@@ -89,7 +100,8 @@ def test_only_the_first_process_writes_results(succeeds, monkeypatch, command):
 
 def test_evaluating_a_model(succeeds, cohort):
     out = succeeds("evaluate model.zip events.csv @columns.txt --out scored --resamples 0 --threshold 0.3")
-    auroc = roc_auc_score(cohort.labels, load("model.zip").predict(cohort)["risk"])
+    labelled = cohort.select(cohort.labels.notna())
+    auroc = roc_auc_score(labelled.labels, load("model.zip").predict(labelled)["risk"])
     assert metrics("scored")["risk"]["auroc"]["estimate"] == pytest.approx(auroc)
     assert metrics("scored")["settings"]["threshold"] == 0.3
     assert f"auroc: {auroc:.3f}" in out
@@ -101,7 +113,7 @@ def test_cross_validation_shows_only_the_stays_asked_for(succeeds):
         pd.read_csv(name).assign(stay=lambda rows: "case-" + rows["stay"].astype(str)).to_csv(name, index=False)
     succeeds(f"evaluate {DATA} --folds 2 --step 3h --epochs 1 --resamples 0 --checkpoints run --show-stays case-17")
     page = Path("report/report.html").read_text("utf-8")
-    assert (metrics("report")["folds"], metrics("report")["risk"]["stays"]) == (2, 48)
+    assert (metrics("report")["folds"], metrics("report")["risk"]["stays"]) == (2, 37)
     assert page.count("case-") == page.count("case-17") > 0
     assert sorted(path.name for path in Path("run").iterdir()) == ["fold-1", "fold-2"]
 

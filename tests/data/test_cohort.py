@@ -161,7 +161,7 @@ def test_durations(duration):
     assert to_hours(duration) == 36
 
 
-@pytest.mark.parametrize("duration", ["1,5h", "1h30", "1y", "h", "", "-1h", 0, np.nan, np.inf, None, True])
+@pytest.mark.parametrize("duration", ["1,5h", "1h30", "1 fortnight", "h", "", "-1h", 0, np.nan, np.inf, None, True])
 def test_bad_durations(duration):
     with pytest.raises(SettingError, match="step="):
         to_hours(duration, "step")

@@ -34,14 +34,19 @@ def test_without_a_horizon_any_later_event_counts(cohort):
 
 
 def test_follow_up_cut_short_is_unlabelled_and_death_is_counted_apart(cohort):
-    task = cohort.landmark(ONSETS, "12h", horizon="12h", died={"died": True, "short": True, "soon": True})
+    task = cohort.landmark(ONSETS, "12h", horizon="12h", follow_up=cohort.lengths, died={"died": True, "soon": True})
     assert labels(task) == {"soon": 1, "at_24": 1, "late": 0, "left": -1, "stayed": 0, "died": 0}
     assert task.notes["stays left unlabelled, as follow-up ended before the horizon"] == 1
     assert task.notes["deaths without the event, labelled 0"] == 1
 
 
+def test_a_stay_that_ends_before_the_horizon_has_not_had_the_event(cohort):
+    task = cohort.landmark(ONSETS, "12h", horizon="12h")
+    assert labels(task) == {"soon": 1, "at_24": 1, "late": 0, "left": 0, "stayed": 0, "died": 0}
+
+
 def test_follow_up_can_outlast_the_stay(cohort):
-    task = cohort.landmark(ONSETS, 12, 12, follow_up={"left": np.inf, "stayed": 23})
+    task = cohort.landmark(ONSETS, 12, 12, follow_up={"left": np.inf, "stayed": 23, "died": 18})
     assert [labels(task)[stay] for stay in ("left", "stayed", "died")] == [0, -1, -1]
 
 
@@ -68,8 +73,10 @@ def test_a_record_that_was_cut_says_how_far_the_label_reaches(cohort):
 
 
 def test_a_record_cut_at_the_window_has_not_ended_there(cohort):
-    task = cohort.until("12h").landmark(ONSETS, "12h", "12h")
-    assert [labels(task)[stay] for stay in ("soon", "late", "stayed")] == [1, 0, -1]
+    with pytest.raises(SettingError, match="follow_up="):
+        cohort.until("12h").landmark(ONSETS, "12h", "12h")
+    task = cohort.until("12h").landmark(ONSETS, "12h", "12h", follow_up=np.inf)
+    assert [labels(task)[stay] for stay in ("soon", "late", "stayed")] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("form", ["array", "reversed", "timedelta"])

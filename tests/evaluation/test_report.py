@@ -166,7 +166,7 @@ cohort = datasets.simulate(30, 4)
 results = types.SimpleNamespace(
     cohort=cohort, model="Oracle", window=4.0, population="", risk=cohort.truth[["risk"]], trajectory=None,
     checks=xarray.DataTree.from_dict({"observed_data": None}), history=pandas.DataFrame(), diagnostics=xarray.Dataset(),
-    folds=None, is_training_cohort=False, examples=None,
+    folds=None, is_training_cohort=False, examples=None, seen=0,
 )
 evaluation.report(results, ".", resamples=0)
 print([name for name in ("torch", "matplotlib.pyplot", "sklearn", "scipy.stats") if name in sys.modules])

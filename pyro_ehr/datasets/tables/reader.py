@@ -1,6 +1,7 @@
 """A cohort from the user's own tables."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -155,9 +156,9 @@ def read_table(
         raise DataError(f"{rows.table.source} has no usable measurement" + f" ({counts})" * bool(counts))
     if "treatments" in extract.tables:
         columns = TreatmentColumns(treatment, treatment_stop, feature, value)
-        treated = read_treatments(extract, columns, screen, observation)
+        treated, episodes = read_treatments(extract, columns, screen, observation)
     else:
-        treated = observation.treatments(marked, rows, times)
+        treated, episodes = observation.treatments(marked, rows, times), None
     covariates = roles.static_table(extract, static_cells, times, observation, screen)
     if np.isfinite(span):
         refuse_telling_silence(measurements, observation.last_seen, outcomes, span, end)
@@ -177,6 +178,7 @@ def read_table(
         units=units,
         origin=timeline.origin,
     )
+    cohort = replace(cohort, episodes=episodes)
     return cohort if observation.placed.all() else cohort.select(observation.placed)
 
 

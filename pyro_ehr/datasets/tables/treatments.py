@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from pyro_ehr.data.events import Events, ranks_within
+from pyro_ehr.data.episodes import ticks
+from pyro_ehr.data.events import Events
 from pyro_ehr.datasets.tables.extract import Extract
 from pyro_ehr.datasets.tables.leaks import Screen
 from pyro_ehr.datasets.tables.numbers import read_values, with_words
@@ -17,9 +17,6 @@ from pyro_ehr.datasets.tables.observation import Observation
 from pyro_ehr.datasets.tables.series import Cells, Entries, Long
 from pyro_ehr.datasets.tables.table import Column, text_array
 from pyro_ehr.datasets.tables.text import FLAGS, MISSING
-
-# A running treatment is marked this often, so that every step of at least this length sees it.
-TICK_HOURS = 0.25
 
 
 class TreatmentColumns(NamedTuple):
@@ -48,15 +45,17 @@ def given(treatments: Mapping[str, Cells]) -> Entries:
     return Entries.stacked(parts)
 
 
-def read_treatments(extract: Extract, columns: TreatmentColumns, screen: Screen, observation: Observation) -> Events:
-    """Read the table that was passed as `treatments=`."""
+def read_treatments(
+    extract: Extract, columns: TreatmentColumns, screen: Screen, observation: Observation
+) -> tuple[Events, pd.DataFrame | None]:
+    """Read the table that was passed as `treatments=`: its marks, and any episodes."""
     rows, starts = extract.tables["treatments"], extract.times("treatments")
     stops = (
         None if columns.stop is None else extract.read_times(rows, extract.claim(rows, columns.stop, "treatment_stop"))
     )
     entries = given(_cells(extract, columns, screen))
     if stops is None:
-        return observation.treatments(entries, rows, starts)
+        return observation.treatments(entries, rows, starts), None
 
     stay = rows.stay[entries.row]
     start, stop = (observation.timeline.hours(times, stay, entries.row) for times in (starts, stops))
@@ -67,8 +66,11 @@ def read_treatments(extract: Extract, columns: TreatmentColumns, screen: Screen,
     # A stop does not lengthen a stay; exports write the year 9999 for one that has not come.
     stop = np.fmin(stop, observation.lengths[stay])
     episodes = pd.DataFrame({"stay": stay, "series": entries.series, "start": start, "stop": np.fmax(start, stop)})
-    stay, series, hours = _ticks(_merged(episodes[kept]))
-    return Events.checked(entries.names, rows.stays, stay, hours, series, np.ones(len(hours)))
+    episodes = _merged(episodes[kept])
+    stay, hours, series = ticks(episodes)
+    names = np.array(entries.names, object)[episodes.pop("series").to_numpy()]
+    marks = Events.checked(entries.names, rows.stays, stay, hours, series, np.ones(len(hours)))
+    return marks, episodes.assign(stay=rows.stays[episodes["stay"].to_numpy()], treatment=names)
 
 
 def _cells(extract: Extract, columns: TreatmentColumns, screen: Screen) -> dict[str, Cells]:
@@ -100,16 +102,3 @@ def _merged(episodes: pd.DataFrame) -> pd.DataFrame:
     episodes["stop"] = episodes.groupby(keys)["stop"].cummax()
     opens = ~(episodes["start"] <= episodes.groupby(keys)["stop"].shift())
     return episodes.groupby(opens.cumsum()).agg({"stay": "first", "series": "first", "start": "first", "stop": "last"})
-
-
-def _ticks(episodes: pd.DataFrame) -> tuple[NDArray, NDArray, NDArray[np.float64]]:
-    """The stay, series and hour of each episode's start, its stop, and each tick of the stay's clock between them.
-
-    No mark before the stop depends on when that is, so none tells how long the treatment will go on.
-    """
-    start, stop = episodes["start"].to_numpy(), episodes["stop"].to_numpy()
-    first = np.floor(start / TICK_HOURS)
-    counts = np.where(stop > start, np.ceil(stop / TICK_HOURS) - first + 1, 1).astype(np.int64)
-    episode = np.repeat(np.arange(len(counts)), counts)
-    hours = np.clip((first[episode] + ranks_within(counts)) * TICK_HOURS, start[episode], stop[episode])
-    return episodes["stay"].to_numpy()[episode], episodes["series"].to_numpy()[episode], hours

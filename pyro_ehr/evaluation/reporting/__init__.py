@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, StrictUndefined
 
+from pyro_ehr.errors import DataError
+from pyro_ehr.evaluation.overlap import for_report
 from pyro_ehr.evaluation.reporting.metrics import as_json, measure
 from pyro_ehr.evaluation.reporting.sections import sections
 from pyro_ehr.evaluation.risk import RESAMPLES, THRESHOLD
@@ -30,11 +32,14 @@ def report(
         threshold: the risk at which a stay is flagged.
         resamples: for the bootstrap intervals; those by hour and by subgroup use at most 200.
     """
-    measured = measure(results, threshold, resamples, seed)
+    if not hasattr(results, "checks"):
+        raise DataError(f"expected Results from Posterior.assess or cross_validate, not a {type(results).__name__}")
+    scored = for_report(results)
+    measured = measure(scored, threshold, resamples, seed)
     metrics = as_json(results, measured)
     template = files(__name__).joinpath("page.html").read_text("utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page = environment.from_string(template).render(metrics, sections=sections(results, measured))
+    page = environment.from_string(template).render(metrics, sections=sections(scored, measured))
     # Nested, so that neither file replaces its forerunner until both are written.
     with atomic_path(Path(folder) / "metrics.json") as numbers, atomic_path(Path(folder) / "report.html") as html:
         numbers.write_text(json.dumps(metrics, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from pyro_ehr import __version__
+from pyro_ehr.data.fingerprints import SEEN
 from pyro_ehr.data.giveaways import flags_of
-from pyro_ehr.errors import DataError
 from pyro_ehr.evaluation.cases import require_fraction
 from pyro_ehr.evaluation.cells import cell_scores, hidden_count
 from pyro_ehr.evaluation.completeness import completeness
@@ -63,8 +63,6 @@ class Measured:
 
 
 def measure(results: Results, threshold: float, resamples: int, seed: int) -> Measured:
-    if not hasattr(results, "checks"):
-        raise DataError(f"expected Results from Posterior.assess or cross_validate, not a {type(results).__name__}")
     require_fraction(threshold, "threshold")
     settings = {"threshold": threshold, "resamples": resamples, "confidence": CONFIDENCE, "seed": seed}
     return Measured(settings, _risk(results, settings), _trajectories(results), _imputation(results, seed))
@@ -81,6 +79,7 @@ def as_json(results: Results, measured: Measured) -> dict[str, Any]:
             "window_hours": results.window,
             "folds": results.folds,
             "is_training_cohort": results.is_training_cohort,
+            "seen_in_training": results.seen,
             "predicts_risk": results.risk is not None,
             "cautions": _cautions(results),
             "settings": measured.settings,
@@ -149,8 +148,15 @@ def _cautions(results: Results) -> list[str]:
             "This is the training cohort. The model has seen these stays, so every score is likely to flatter it. "
             "Score other stays, or cross-validate."
         )
+    elif results.seen:
+        cautions.append(
+            f"{results.seen:,} of these {len(cohort):,} stays, or their patients, are among the training stays. They "
+            "are left out of the scores."
+        )
     if results.risk is None:
         return cautions
+    if "caution" in results.risk and (odd := np.count_nonzero(~np.isin(results.risk["caution"], ["", SEEN]))):
+        cautions.append(f"{odd:,} of the records are unlike those of training; `predict` gives each one's caution.")
     cautions += [f"Accepted by the analyst: {text}" for text in cohort.accepted.values()]
     cautions += [f"Possible leak: {flag.text}" for flag in flags_of(cohort) if flag.name not in cohort.accepted]
     if early := cohort.stays.isin(list(cohort.withheld_labels)).sum():

@@ -152,7 +152,8 @@ def _imputation(results: Results, measured: Measured) -> Section | None:
             Table(
                 "Scores",
                 "MAE and RMSE are errors of the median, and CRPS of the whole distribution: lower is better. A higher "
-                "log score is better. Intervals should hold about the share that they state; ties are shared out.",
+                "log score is better. Intervals should hold about the share that they state; ties are shared out. "
+                "A wild value, far from all others of its feature, is counted and not scored.",
                 _imputation_cells(tables.overall.rename({"all": "All features"}), ""),
             ),
             Picture.of_plot(
@@ -268,7 +269,7 @@ def _breakdown(table: pd.DataFrame, heading: str) -> pd.DataFrame:
 
 def _imputation_cells(table: pd.DataFrame, heading: str) -> pd.DataFrame:
     def text(name: str) -> pd.Series:
-        form = ",.0f" if name == "cells" else ".1%" if "coverage" in name else ".3f"
+        form = ",.0f" if name in ("cells", "wild") else ".1%" if "coverage" in name else ".3f"
         return table[name].map(lambda value: number(value, form))
 
     return pd.DataFrame({title: text(name) for name, title in IMPUTATION_SCORES.items()}).rename_axis(heading)

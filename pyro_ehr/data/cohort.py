@@ -19,6 +19,7 @@ from pyro_ehr.data.giveaways import LENGTH, flags_of, tells_label
 from pyro_ehr.data.landmark import OUTCOME_CLAUSE, at_landmark
 from pyro_ehr.data.per_stay import by_stay, checked_labels, checked_patients, checked_static, stay_index
 from pyro_ehr.data.sentinels import without_sentinels
+from pyro_ehr.data.silence import refuse_telling_silence
 from pyro_ehr.data.splits import held_out_stays
 from pyro_ehr.data.time import TOLERANCE, Duration, require_plausible_lengths, to_hours
 from pyro_ehr.errors import DataError, SettingError
@@ -143,7 +144,10 @@ class Cohort:
             given = Events.from_flags(list(treatments), index, times, np.stack(flags, -1))
         measurements = Events.from_grid(features, index, times, grid)
         span = grid.shape[1] * hours
-        details = {"lengths": np.full(len(index), span)} | details
+        if "lengths" not in details:
+            details = {"lengths": np.full(len(index), span), "window": span} | details
+            cohort = cls.from_events(index, measurements, given, labels=labels, static=static, step=hours, **details)
+            return cohort._checked_for_padding(measurements)
         cohort = cls.from_events(index, measurements, given, labels=labels, static=static, step=hours, **details)
         if "window" in details:
             return cohort
@@ -163,7 +167,9 @@ class Cohort:
         `time` is in hours or a timedelta, and may be uneven. `details` (see `from_events`) override the data's own.
         """
         stays, measurements, treatments, found = dense.from_xarray(data)
-        return cls.from_events(stays, measurements, treatments, **(found | details))
+        cohort = cls.from_events(stays, measurements, treatments, **(found | details))
+        has_lengths = "lengths" in details or "length" in getattr(data, "variables", ())
+        return cohort if has_lengths else cohort._checked_for_padding(measurements)
 
     @classmethod
     def from_pypots(
@@ -389,6 +395,15 @@ class Cohort:
     def ends_early(self) -> pd.Series:
         """By stay, whether it ends inside the window, other than by design."""
         return self.lengths < (0 if self.lengths_by_design else self.window or 0) - TOLERANCE
+
+    def _checked_for_padding(self, uncut: Events) -> Cohort:
+        """For an array of stays with no lengths: refuse it if its empty ends are padding that tells the label."""
+        if self.window and not self.lengths_by_design:
+            last = np.zeros(len(self))
+            np.maximum.at(last, uncut.stay, uncut.time)
+            advice = "give each stay's hours with lengths="
+            refuse_telling_silence(self.measurements, last, self.labels.to_numpy(), self.window, advice)
+        return self
 
     def _outcomes(self) -> pd.Series:
         return self.labels.fillna(pd.Series(self.withheld_labels, dtype=float)) if self.withheld_labels else self.labels

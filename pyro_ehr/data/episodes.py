@@ -39,5 +39,5 @@ def treatments_by_step(cohort: Cohort, step: float) -> Events:
     lengths = cohort.lengths.to_numpy()[stay]
     episodes = episodes.assign(stay=stay, series=series, stop=np.minimum(episodes["stop"], lengths))
     added = ticks(episodes[(stay >= 0) & (series >= 0) & (episodes["start"] <= lengths)], step)
-    stay, hours, series = map(np.concatenate, zip((given.stay, given.time, given.series), added, strict=True))
+    stay, hours, series = np.r_[given.stay, added[0]], np.r_[given.time, added[1]], np.r_[given.series, added[2]]
     return Events.checked(given.names, cohort.stays, stay, hours, series, np.ones(len(hours)))

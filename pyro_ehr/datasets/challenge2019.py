@@ -42,7 +42,7 @@ def physionet2019(
     """Read `training_setA`, as a folder or an archive; likewise for set b.
 
     The label is a first `SepsisLabel` after the window, which the challenge turns on six hours before onset.
-    `window="all"` keeps every stay whole, and a record's length then all but gives its label away.
+    `window="all"` keeps every stay whole, and a record's length is then flagged as a leak.
     """
     names = [f"training_set{letter.upper()}" for letter in set_letters(sets, "ab")]
     if window == "all" and horizon is not None:

@@ -10,7 +10,7 @@ import pytest
 from pyro_ehr import Cohort, datasets
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.schema import Schema
-from pyro_ehr.errors import LimitError
+from pyro_ehr.errors import DataError, LimitError
 
 needs_data = pytest.mark.skipif("PYRO_EHR_DATA" not in os.environ, reason="PYRO_EHR_DATA is not set")
 
@@ -29,6 +29,21 @@ def test_a_running_treatment_is_in_every_short_step():
     expected = [0] + [1] * 8 + [0] + [1] * 7
     assert Grid.of(cohort, Schema.learn(cohort, "5min")).treatments[:, 0].tolist() == expected
     assert cohort.to_xarray("5min")["given"].values.ravel().tolist() == expected
+
+
+def test_padding_that_tells_the_label_needs_lengths():
+    rng = np.random.default_rng(0)
+    labels, values = rng.random(400) < 0.3, rng.normal(80, 9, (400, 24, 1))
+    early = labels & (rng.random(400) < 0.1)
+    values[early, 8:] = np.nan
+    unlabelled = Cohort.from_arrays(values).to_xarray()
+    with pytest.raises(DataError, match="lengths="):
+        Cohort.from_arrays(values, labels=labels)
+    with pytest.raises(DataError, match="lengths="):
+        Cohort.from_xarray(unlabelled["value"], labels=labels)
+    assert Cohort.from_arrays(values, labels=labels, lengths=np.where(early, 8, 24)).labels.isna().tolist() == list(
+        early
+    )
 
 
 def test_whole_records_whose_long_ones_are_events_are_flagged():

@@ -101,9 +101,9 @@ def test_training_stays_alone_are_scored_and_marked(posterior):
 
 
 def test_training_stays_cannot_validate(posterior):
-    with pytest.raises(DataError, match="20 of the .* validation stays"):
+    with pytest.raises(DataError, match=r"20 of the .* validation stays"):
         posterior.recalibrate(MIXED)
-    with pytest.raises(DataError, match="20 of the .* validation stays"):
+    with pytest.raises(DataError, match=r"20 of the .* validation stays"):
         quick_fit(*build("mgp", TRAIN), TRAIN, validation=MIXED)
 
 

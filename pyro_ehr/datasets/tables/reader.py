@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.landmark import OUTCOME_CLAUSE
+from pyro_ehr.data.silence import refuse_telling_silence
 from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.datasets.tables import roles
-from pyro_ehr.datasets.tables.ends import refuse_telling_silence
 from pyro_ehr.datasets.tables.extract import Extract, as_names
 from pyro_ehr.datasets.tables.labels import read_labels
 from pyro_ehr.datasets.tables.leaks import Screen
@@ -161,7 +161,8 @@ def read_table(
         treated, episodes = observation.treatments(marked, rows, times), None
     covariates = roles.static_table(extract, static_cells, times, observation, screen)
     if np.isfinite(span):
-        refuse_telling_silence(measurements, observation.last_seen, outcomes, span, end)
+        advice = f"fill in their {end!r}, which end= names" if end else "name the column of discharge times with end="
+        refuse_telling_silence(measurements, observation.last_seen, outcomes, span, advice)
     extract.note_unused()
 
     cohort = Cohort.from_events(

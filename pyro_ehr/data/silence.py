@@ -20,7 +20,7 @@ _RARER, _MIN_SILENT = 10, 10
 
 
 def refuse_telling_silence(
-    measurements: Events, last: NDArray[np.float64], labels: NDArray[np.float64], window: float, end: str | None
+    measurements: Events, last: NDArray[np.float64], labels: NDArray[np.float64], window: float, advice: str
 ) -> None:
     """`last` is the hour of each stay's last row, even after the window; NaN where the stay is known to end early.
 
@@ -34,7 +34,6 @@ def refuse_telling_silence(
     silent, events = (window - last > longest)[known], labels[known] == 1
     if not _tells(np.where(silent, last[known], window), silent, events):
         return
-    advice = f"fill in their {end!r}, which end= names" if end else "name the column of discharge times with end="
     raise DataError(
         f"{silent.sum():,} labelled records fall silent before hour {window:g}, and that tells the label: "
         f"{events[silent].mean():.0%} of them are events"

@@ -8,12 +8,14 @@ from functools import cache
 from pathlib import Path
 
 import pandas as pd
+import pyro
+from pyro.infer import SVI, TraceMeanField_ELBO
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from pyro_ehr import datasets
 from pyro_ehr.files import atomic_path
 from pyro_ehr.guides import MGPMSGuide, VRNNGuide
-from pyro_ehr.inference import fit, load
+from pyro_ehr.inference import Posterior, fit, load
 from pyro_ehr.models import MGPMS, VRNN
 
 CACHE = Path(os.environ.get("PYRO_EHR_CACHE", Path.home() / ".cache" / "pyro_ehr")) / "benchmarks"
@@ -30,7 +32,7 @@ def data(name):
 
 @cache
 def challenge(letter, task="mortality", for_trees=False):
-    """One PhysioNet 2012 set. The tabular peers also get the series of weights."""
+    """PhysioNet 2012's set "a", "b" or both. The tabular peers also get the series of weights."""
     features = (*datasets.challenge2012.FEATURES, *["Weight"] * for_trees)
     return datasets.physionet2012(data("physionet2012"), letter, task, features=features)
 
@@ -57,6 +59,18 @@ def trained(name, kind, train, seed=0, settings=None, **options):
     if not path.exists():
         fit(*build(kind, train, seed=seed, **settings or {}), train, seed=seed, progress=False, **options).save(path)
     return load(path)
+
+
+def by_svi(kind, cohort, **settings):
+    """The manual's loop: about 350 steps of 64 stays, then recalibration on the tenth that was held out."""
+    train, validation = cohort.split(0.1)
+    pyro.set_rng_seed(0)
+    model, guide = build(kind, train, **settings)
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": 1e-3}), TraceMeanField_ELBO())
+    for _ in range(round(350 * 64 / len(train))):
+        for batch in model.batches(train, batch_size=64):
+            svi.step(batch)
+    return Posterior(model, guide).recalibrate(validation)
 
 
 def ranking(labels, risk):

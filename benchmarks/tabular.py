@@ -63,8 +63,9 @@ def logistic_regression(seed=0):
 
 
 def risks(classifier, train, test, hours):
-    """Train on the labelled stays of `train` as they stood at `hours`, and score `test`."""
+    """Train on the labelled stays of `train` as they stood at `hours`, and score `test`, or a list of cohorts."""
     labelled = train.labels.notna().to_numpy()
     with warnings.catch_warnings(action="ignore"):
         classifier.fit(summaries(train, hours)[labelled], train.labels[labelled])
-        return classifier.predict_proba(summaries(test, hours))[:, 1]
+        cohorts = test if isinstance(test, list) else [test]
+        return classifier.predict_proba(np.concatenate([summaries(cohort, hours) for cohort in cohorts]))[:, 1]

@@ -14,7 +14,7 @@ from pyro_ehr.errors import DataError
 # and its heavy tails still let clear evidence move them far.
 SHRINKAGE = 0.15
 # The prior standard deviation of the log odds of the network's share.
-SHARE_SPREAD = 0.7
+SHARE_SPREAD = 0.5
 
 
 def require_both_outcomes(validation: Cohort) -> None:

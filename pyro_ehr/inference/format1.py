@@ -9,7 +9,7 @@ from pyro_ehr.outcomes import Binary
 
 
 def upgraded(config: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    settings, rate = dict(config["settings"]), config["schema"]["event_rate"]
+    settings, rate = config["settings"] | {"extremes": False}, config["schema"]["event_rate"]
     if "latent_size" in settings:
         outcome = Binary(settings["focal_exponent"])
         settings["readout_scale"] = 4 * (1 + 1 / settings["hidden"]) ** 0.5

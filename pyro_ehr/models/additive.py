@@ -48,7 +48,9 @@ class Additive(nn.Module):
 
     def __init__(self, summaries: Summaries, schema: Schema, settings: Settings) -> None:
         super().__init__()
-        self.ramps, features, channels = Ramps(summaries), summaries.features, summaries.channels
+        # The extremes are left to the network: here they add more noise than signal.
+        self.channels = channels = summaries.channels - summaries.extremes
+        self.ramps, features = Ramps(summaries), summaries.features
         self.sources = [*schema.features, *schema.static_columns, *schema.treatments, "time"]
         static, treatments, time = len(schema.static_columns), len(schema.treatments), len(self.sources) - 1
         of_context = [*range(features, features + static), *[*range(time - treatments, time)] * 3, time, time]
@@ -84,7 +86,7 @@ class Additive(nn.Module):
         self.register_buffer("rest", torch.zeros(size))
         events = schema.labelled * min(schema.event_rate, 1 - schema.event_rate)
         # A network needs more events than this expert does.
-        self.expected_share = 0.5 * events / (events + 50)
+        self.expected_share = 0.55 * events / (events + 30)
         self.register_buffer("share", torch.tensor(self.expected_share))
 
     def forward(self, inputs: Inputs, effects: Tensor) -> Tensor:
@@ -95,7 +97,7 @@ class Additive(nn.Module):
 
     def columns(self, inputs: Inputs) -> Tensor:
         """[..., stay, step, column]."""
-        series = inputs.series.flatten(-2)
+        series = inputs.series[..., -self.channels :, :].flatten(-2)
         context = (inputs.context - self.context_centre).expand(*series.shape[:-1], -1)
         return torch.cat([series, context, self.ramps(inputs), torch.ones_like(series[..., :1])], -1)
 

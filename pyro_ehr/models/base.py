@@ -133,7 +133,7 @@ class Model(nn.Module):
         """Give the model running summaries and, as its settings say, the additive expert on them."""
         schema = self.schema
         sizes = len(schema.features), len(schema.treatments), len(schema.static_columns), schema.usual_steps
-        self.summaries = Summaries(*sizes, estimated)
+        self.summaries = Summaries(*sizes, estimated, self.settings.extremes)
         if self.predicts_risk and self.settings.additive:
             point = self.settings.additive == "point"
             self.additive = PointAdditive(self.summaries) if point else Additive(self.summaries, schema, self.settings)

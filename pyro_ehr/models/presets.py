@@ -7,7 +7,6 @@ VRNN_PRESETS = {
         weights={"elbo": 0.002, "consistency": 0.1, "imputation": 0.01} | TERMS | {"emission": 0.01},
         members=2,
         readout_scale=4.0,
-        precision=10.0,
     ),
     "paper": VRNNSettings(
         # The paper's consistency and imputation losses are means over a batch of 64 stays; the others are sums.

@@ -23,6 +23,7 @@ class Settings:
         tail, unskew: as in `Scale.learn`.
         emission: "quantile" for the learned emission, "gaussian" for the model's own estimate as it stands.
         summaries: whether the risk also uses running summaries.
+        extremes: whether the network's summaries hold each feature's first, lowest and highest value.
         additive: whether an additive model on the summaries stands beside the network. False trains the network alone.
             "point" is what a model of format 1 has.
         effect_scale: the prior standard deviation of a summary's weight in the additive model, before it is learned.
@@ -43,14 +44,15 @@ class Settings:
     unskew: bool = True
     emission: Literal["quantile", "gaussian"] = "quantile"
     summaries: bool = True
+    extremes: bool = True
     additive: Literal[True, False, "point"] = True
     effect_scale: float = 0.065
-    relevance_prior: float = 2.0
+    relevance_prior: float = 6.0
     members: int = 1
     feature_dropout: float = 0.3
     dropout: float = 0.1
     readout_scale: float = 2.0
-    precision: float = 20.0
+    precision: float = 10.0
     late_emphasis: float = 1.0
     hide_rate: float = 0.1
     recipe: Literal["default", "paper"] = "default"
@@ -89,7 +91,7 @@ class Settings:
 
     def idle(self) -> Idle:
         return {
-            "with summaries=False": (not self.summaries, ["additive", "effect_scale", "relevance_prior"]),
+            "with summaries=False": (not self.summaries, ["additive", "extremes", "effect_scale", "relevance_prior"]),
             "without the additive model": (self.additive is not True, ["effect_scale", "relevance_prior"]),
             "with emission='gaussian'": (self.emission == "gaussian", ["weights.emission"]),
             "while the term 'penalty' has no weight": (not self.weights["penalty"], ["precision"]),

@@ -62,7 +62,7 @@ def adam(rate: float, weight_decay: float = 0.0) -> Callable[[list[Tensor]], tor
 
 def risk_stage(schema: Schema, terms: frozenset[str], epochs: int, rate: float) -> Stage:
     """Batches grow with the cohort, so that a small one still gets enough steps and a large one is not slow."""
-    batch_size = int(np.clip(schema.stays // 48, 16, 128))
+    batch_size = int(np.clip(schema.stays // 32, 16, 192))
     return Stage("risk", terms, frozenset({"outcome"}), epochs, batch_size, adam(rate), max_norm=5.0, main=True)
 
 
@@ -124,7 +124,7 @@ def of_mgp_ms(model: "MGPMS") -> list[Stage]:
     emission = emission_stages(model, frozen=(model.gp,))
     if not model.predicts_risk:
         return [gp, *emission]
-    risk = risk_stage(schema, frozenset(model.weights) - {"measurements", "emission"}, epochs=10, rate=1.5e-3)
+    risk = risk_stage(schema, frozenset(model.weights) - {"measurements", "emission"}, epochs=10, rate=2e-3)
     if model.settings.recipe == "paper":
         # The paper gives 0.03, far above the rates at which Adam trains a Transformer of this size.
         risk = replace(risk, epochs=100, batch_size=50, optimizer=adam(3e-4, 1e-3), patience=10)

@@ -1,4 +1,4 @@
-"""Soft thresholds at each input's quantiles. Sums of them can take any shape, and no extreme value can sway one."""
+"""Soft thresholds from each input's 5th percentile to its 95th. No extreme value can sway one."""
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ class Ramps(nn.Module):
         shown = torch.cat([measured.repeat(1, self.graded), torch.ones_like(sample.context, dtype=torch.bool)], -1)
         ordered, count = columns.masked_fill(~shown, torch.nan).sort(0).values, shown.sum(0)
         spread = (ordered - ordered.nanmean(0)).square().nanmean(0).sqrt().nan_to_num()
-        middles = ((torch.arange(self.COUNT)[:, None] + 0.5) / self.COUNT * count).long()
+        middles = (torch.special.ndtr(torch.linspace(-1.65, 1.65, self.COUNT))[:, None] * count).long()
         # A line already says all that there is to say of a yes or no.
         graded = (ordered.diff(dim=0) > 0).sum(0) > 1
         self.slopes.copy_(2 / self.WIDTH / (spread + 0.02) * graded)

@@ -15,6 +15,7 @@ class Running(NamedTuple):
     sums: Tensor
     last: Tensor
     age: Tensor
+    extremes: Tensor
 
 
 class Inputs(NamedTuple):
@@ -42,19 +43,22 @@ class Summaries(nn.Module):
     Levels (the last value, a mean weighted toward recent steps, the plain mean) come with their absolute values, as
     risk is often U-shaped. Habits are the rate of measurement, the spread and the total; a flag marks any measurement.
     With `estimated`, the model adds its own estimate as a level and its uncertainty as a habit; otherwise the age of
-    the last value stands in for the uncertainty.
+    the last value stands in for the uncertainty. With `extremes`, the first, lowest and highest values lead the channels.
     """
 
     HABITS = 4
     centre: Tensor
     gain: Tensor
 
-    def __init__(self, features: int, treatments: int, static: int, steps: int, estimated: bool) -> None:
+    def __init__(
+        self, features: int, treatments: int, static: int, steps: int, estimated: bool, extremes: bool
+    ) -> None:
         super().__init__()
         self.features, self.steps, self.context_size = features, steps, static + 3 * treatments + 2
         # The last channels are the levels and the habits. The absolute levels and the flag come before them.
         self.graded = 3 + estimated + self.HABITS
-        self.channels = 3 + estimated + 1 + self.graded
+        self.extremes = 3 * extremes
+        self.channels = self.extremes + 3 + estimated + 1 + self.graded
         self.register_buffer("centre", torch.zeros(self.channels, features))
         self.register_buffer("gain", torch.ones(self.channels, features))
 
@@ -90,14 +94,16 @@ class Summaries(nn.Module):
             doubt = at_steps(estimate[1], steps)
         variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
         habits = [2 * (draws / all_weight).sqrt(), (variance + 0.01).log() / 2, (amount / elapsed + 0.02).log(), doubt]
-        channels = [*(level.abs() for level in levels), count.clamp(max=1), *levels, *habits]
+        extremes = _extremes(batch, past and past.extremes) if self.extremes else values[..., :0]
+        channels = [*at_steps(extremes, steps).nan_to_num(posinf=0, neginf=0).split(self.features, -1)][: self.extremes]
+        channels += [*(level.abs() for level in levels), count.clamp(max=1), *levels, *habits]
         series = self.standardised_(torch.stack(torch.broadcast_tensors(*channels), -2))
 
         progress = (elapsed / self.steps).clamp(max=1)
         static = batch.static[:, None].expand(-1, progress.shape[1], -1)
         therapy = [doses.clamp(max=1) / 2, 1.5 * recent_doses / all_weight, 1.5 * doses / elapsed]
         context = torch.cat([static, *therapy, 2 * progress - 1, progress.log() / 2 + 0.5], -1)
-        return Inputs(series, context, Running(sums[:, -1:], last[:, -1:], age[:, -1:]))
+        return Inputs(series, context, Running(sums[:, -1:], last[:, -1:], age[:, -1:], extremes[:, -1:]))
 
     def standardised_(self, series: Tensor) -> Tensor:
         """In place, as this is a batch's largest tensor."""
@@ -112,3 +118,18 @@ class Summaries(nn.Module):
         self.centre.copy_(sample.mean(0))
         self.gain[-self.HABITS :] = 0.7 / (sample[:, -self.HABITS :].std(0, correction=0) + 0.1)
         return sample[:, -self.graded - 1] > 0.5
+
+
+def _extremes(batch: Batch, past: Tensor | None) -> Tensor:
+    """[stay, time, 3 features] each feature's first, lowest and highest value so far; infinite before it has any."""
+    values, unseen = batch.values, ~batch.mask
+    first = values.gather(1, batch.mask.byte().argmax(1, keepdim=True))
+    # Time goes last, where a CPU scans it several times as fast.
+    signed = torch.cat([-values, values], -1).masked_fill(unseen.repeat(1, 1, 2), -torch.inf)
+    least, highest = signed.mT.contiguous().cummax(-1).values.mT.chunk(2, -1)
+    first, lowest = torch.where(highest.isinf(), highest, first), -least
+    if past is not None:
+        was_first, was_lowest, was_highest = past.chunk(3, -1)
+        first = torch.where(was_first.isinf(), first, was_first)
+        lowest, highest = lowest.minimum(was_lowest), highest.maximum(was_highest)
+    return torch.cat([first, lowest, highest], -1)

@@ -48,7 +48,8 @@ def test_a_length_that_tells_is_flagged_even_when_only_the_silence_shows_it():
     assert "length of the record" in short.describe().flags[0]
     values = noise()
     values[LABELS, 2:] = np.nan
-    assert "time of the last measurement" in Cohort.from_arrays(values, labels=LABELS).describe().flags[0]
+    silent = Cohort.from_arrays(values, labels=LABELS, lengths=np.full(len(LABELS), 4))
+    assert "time of the last measurement" in silent.describe().flags[0]
 
 
 @pytest.mark.parametrize("column", [LABELS * 3.0, np.where(LABELS, "morgue", "home")])

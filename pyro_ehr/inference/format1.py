@@ -1,10 +1,14 @@
 """Bringing a model of format 1 up to date. Its results depend on values that the file lacks; they are pinned here."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyro_ehr.files import PathLike
+from pyro_ehr.models import Model
+from pyro_ehr.models.point_additive import PointAdditive
 from pyro_ehr.outcomes import Binary
 
 
@@ -32,3 +36,13 @@ def upgraded(config: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[s
     renamed["model.additive.ramps"] = "model.additive.ramp_weights"
     settings["additive"] = "point" if "model.additive.ramps" in tensors else False
     return config | {"settings": settings}, {renamed.get(name, name): part for name, part in tensors.items()} | added
+
+
+def warn_of_narrow_intervals(path: PathLike, model: Model) -> None:
+    """Point estimates stay so when they are saved again. A model without them would be the same one if built anew."""
+    if isinstance(model.additive, PointAdditive):
+        warnings.warn(
+            f"{path} holds a model of format 1. Its risks are unchanged, but their intervals are too narrow until it "
+            "is refitted: build a new model with `from_cohort`, and fit that",
+            stacklevel=4,
+        )

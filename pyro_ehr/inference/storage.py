@@ -91,6 +91,7 @@ def read(path: PathLike, device: str, rebuild: Rebuild | None) -> tuple[Pair, di
     with torch.no_grad():
         for name, tensor in own.items():
             tensor.copy_(tensors[name])
+    format1.warn_of_narrow_intervals(path, pair.core)
     calibrations = {query: Calibration(**saved) for query, saved in config["calibrations"].items()}
     return pair, calibrations, pd.DataFrame(config["history"]).astype({"validation_loss": float})
 

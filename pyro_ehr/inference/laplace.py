@@ -63,7 +63,9 @@ class Laplace:
     def fit(self) -> float:
         """Set the expert's scales and posterior. Returns its loss for each stay."""
         assert self.rows
-        weights = _optimise(self.additive, self.rows, ROUNDS)
+        # On a copy, as an interrupt or an error would leave a mean that belongs to other scales.
+        weights = _optimise(fitted := deepcopy(self.additive), self.rows, ROUNDS)
+        self.additive.load_state_dict(fitted.state_dict())
         return -_log_likelihood(self.rows, weights).item() / len(self.stays)
 
     def out_of_fold(self, folds: NDArray) -> NDArray:

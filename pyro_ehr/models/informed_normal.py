@@ -80,7 +80,7 @@ class InformedNormal(dist.TorchDistribution):
         return self.precision.colour(self.whitened_mean + noise)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        return self.from_noise(self.whitened_mean.new_empty(self.shape(sample_shape)).normal_())
+        return self.from_noise(self.whitened_mean.new_empty(self.shape(torch.Size(sample_shape))).normal_())
 
     def log_prob(self, value: Tensor) -> Tensor:
         noise = self.precision.whiten(value) - self.whitened_mean

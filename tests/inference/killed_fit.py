@@ -24,6 +24,11 @@ def killer(at_call):
     return lambda *_: next(calls) == at_call and os.kill(os.getpid(), signal.SIGKILL)
 
 
+def unless_lbfgs(hook):
+    """The additive expert's steps are in no epoch."""
+    return lambda optimizer, *_: isinstance(optimizer, torch.optim.LBFGS) or hook()
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     for kind in DEFAULTS:
@@ -34,7 +39,7 @@ if __name__ == "__main__":
                 if moment == "within a write":
                     os.fsync = killer(3)
                 else:
-                    register_optimizer_step_post_hook(killer(4))
+                    register_optimizer_step_post_hook(unless_lbfgs(killer(4)))
                 train(kind, folder / kind)
                 os._exit(0)
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL

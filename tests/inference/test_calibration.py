@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
-from pyro_ehr.inference.calibration import Calibration
+from pyro_ehr.inference.calibration import Calibration, learn_share
 
 from .tiny import DEFAULTS, TEST, fitted, simulated
 
@@ -29,6 +29,35 @@ def test_a_few_stays_leave_good_risks_nearly_as_they_are():
 def test_separable_labels_give_a_finite_rising_map():
     found = Calibration.learn(np.array([-2.0, -1, 1, 2]), np.array([0, 0, 1, 1]), np.ones(4))
     assert 1 < found.slope < 1.2
+
+
+def test_the_maps_uncertainty_widens_the_interval_and_shrinks_with_more_stays():
+    band, added = np.array([-3.0, -1, 2]) + np.array([[0], [-0.2], [0.3]]), []
+    for size in (30, 1000, 30_000):
+        found = learned(size, 1, 0)
+        (risk, low, high), plain = found.band(band, 0.9), found(band)
+        np.testing.assert_array_equal(risk, plain[0])
+        added.append([plain[1] - low, high - plain[2]])
+    assert (np.diff([*added, np.zeros((2, 3))], axis=0) < 0).all()
+
+
+def test_the_band_of_a_certain_score_covers_the_true_map_and_agrees_with_its_draws():
+    scores = np.array([-4.0, -1, 2])
+    found = [learned(3000, 1.1, 0.2, seed) for seed in range(100)]
+    _, low, high = np.stack([one.band(np.tile(scores, (3, 1)), 0.8) for one in found], 1)
+    assert ((low < 1.1 * scores + 0.2) & (1.1 * scores + 0.2 < high)).mean(0) == pytest.approx([0.8] * 3, abs=0.12)
+    draws = found[0].drawn(np.tile(scores[:, None], 20_000), np.random.default_rng(0))
+    np.testing.assert_allclose(np.quantile(draws, [0.1, 0.9], 1), [low[0], high[0]], atol=0.01)
+
+
+@pytest.mark.parametrize("truth", [0.1, 0.5, 0.85])
+def test_the_share_follows_the_evidence_as_far_as_there_is_any(truth):
+    rng = np.random.default_rng(0)
+    additive, network = rng.normal(-1, 2, (2, 5000))
+    labels = rng.random(5000) < expit((1 - truth) * additive + truth * network)
+    assert learn_share(additive, network, labels, 0.4) == pytest.approx(truth, abs=0.06)
+    assert learn_share(additive[:4], network[:4], labels[:4], 0.4) == pytest.approx(0.4, abs=0.08)
+    assert learn_share(additive, additive, labels, 0.4) == pytest.approx(0.4, abs=0.01)
 
 
 @pytest.mark.parametrize("kind", [*DEFAULTS, "vrnn-paper"])

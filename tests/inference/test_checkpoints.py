@@ -12,19 +12,23 @@ from pyro_ehr.inference.checkpoints import Checkpoints
 from pyro_ehr.inference.training import StageRun
 
 from . import tiny
-from .tiny import DEFAULTS, TRAIN, assert_same_weights, build, edited, quick_fit, run_python, weights_of
+from .tiny import DEFAULTS, KINDS, TRAIN, assert_same_weights, build, edited, quick_fit, run_python, weights_of
 
 FEW = TRAIN.select(TRAIN.stays[:16]).until("5h")
 
 
-def train(kind, folder, cohort=FEW, **options):
-    model, guide = build(kind, FEW)
+def train(kind, folder, cohort=FEW, changes=None, **options):
+    model, guide = build(kind, FEW, **changes or {})
     # NumPy's integers must not reach the checkpoint, which is read without unpickling.
     options = {"epochs": np.int64(2), "batch_size": 6, "validation": 0.25} | options
     return quick_fit(model, guide, cohort, checkpoints=folder, **options), weights_of(model, guide)
 
 
-def test_resuming_from_any_checkpoint_ends_as_an_unbroken_fit(kind, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [*((kind, {}) for kind in KINDS), ("mgp", {"changes": {"joint": True, "emission": "gaussian"}, "validation": 0})],
+)
+def test_resuming_from_any_checkpoint_ends_as_an_unbroken_fit(kind, options, tmp_path):
     save, copies = Checkpoints.save, []
 
     def save_and_copy(saver, progress):
@@ -32,16 +36,16 @@ def test_resuming_from_any_checkpoint_ends_as_an_unbroken_fit(kind, tmp_path):
         copies.append(shutil.copytree(tmp_path / "unbroken", tmp_path / str(len(copies))))
 
     with mock.patch.object(Checkpoints, "save", save_and_copy):
-        unbroken, expected = train(kind, tmp_path / "unbroken")
+        unbroken, expected = train(kind, tmp_path / "unbroken", **options)
     assert len(copies) > len(unbroken.history)
     for folder in copies[1:]:
-        resumed, weights = train(kind, folder)
+        resumed, weights = train(kind, folder, **options)
         assert_same_weights(weights, expected)
         assert resumed.calibrations == unbroken.calibrations
         pd.testing.assert_frame_equal(*(fit.history.drop(columns="seconds") for fit in (resumed, unbroken)))
     # Starting afresh would end the same way, so show that it does not.
     with mock.patch.object(StageRun, "step", side_effect=AssertionError):
-        train(kind, copies[-1])
+        train(kind, copies[-1], **options)
 
 
 def test_a_killed_fit_resumes_to_the_same_weights(tmp_path):

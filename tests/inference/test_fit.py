@@ -26,6 +26,10 @@ def main_stage_alone(model, monkeypatch, **changes):
     monkeypatch.setattr(type(model), "stages", lambda self: [stage])
 
 
+def by_gradient(history):
+    return history[history["stage"] != "additive"]
+
+
 def script_validation(monkeypatch, model, guide, losses):
     """Give the epochs these validation losses, or raise one. Returns a list of the weights after each."""
     weights, losses = [], iter(losses)
@@ -41,12 +45,15 @@ def script_validation(monkeypatch, model, guide, losses):
     return weights
 
 
-def test_the_history_has_a_row_for_each_epoch_of_each_stage(posterior):
+def test_the_history_has_a_row_for_each_epoch_of_each_stage(kind, posterior):
     history = posterior.history
     assert list(history.columns) == ["stage", "epoch", "train_loss", "validation_loss", "seconds"]
     planned = [(stage.name, epoch) for stage in posterior.model.stages() for epoch in (1, 2)]
+    if kind in DEFAULTS:
+        planned.insert(planned.index(("vrnn" if kind == "vrnn" else "risk", 1)), ("additive", 1))
     assert list(zip(history["stage"], history["epoch"], strict=True)) == planned
-    assert np.isfinite(history[["train_loss", "validation_loss", "seconds"]]).all(axis=None)
+    assert np.isfinite(history[["train_loss", "seconds"]]).all(axis=None)
+    assert np.isfinite(history["validation_loss"]).equals(history["stage"] != "additive")
     assert posterior.calibrations["risk"] != Calibration()
 
 
@@ -67,7 +74,7 @@ def test_early_stopping_restores_the_best_weights(kind, monkeypatch):
     main_stage_alone(model, monkeypatch, patience=2)
     weights = script_validation(monkeypatch, model, guide, [3.0, 1.0, 2.0, 1.5, 0.0])
     posterior = quick_fit(model, guide, FEW, epochs=9, validation=0.25)
-    assert list(posterior.history["validation_loss"]) == [3, 1, 2, 1.5]
+    assert list(by_gradient(posterior.history)["validation_loss"]) == [3, 1, 2, 1.5]
     assert_same_weights(weights_of(model, guide), weights[1])
     assert not weights[1]["guide.weight_mean"].equal(weights[3]["guide.weight_mean"])
 
@@ -77,7 +84,8 @@ def test_the_validation_loss_judges_the_held_out_labels(kind, monkeypatch):
     def losses(validation):
         model, guide = build(kind, FEW)
         main_stage_alone(model, monkeypatch, patience=2)
-        return quick_fit(model, guide, FEW, epochs=10, batch_size=4, validation=validation).history["validation_loss"]
+        posterior = quick_fit(model, guide, FEW, epochs=10, batch_size=4, validation=validation)
+        return by_gradient(posterior.history)["validation_loss"]
 
     # On the training stays learning can only help, and with their labels turned round it can only hurt.
     same, turned = losses(FEW), losses(FEW.with_labels(1 - FEW.labels))
@@ -93,7 +101,7 @@ def test_ctrl_c_keeps_the_best_weights(kind, monkeypatch):
     weights = script_validation(monkeypatch, model, guide, [1.0, 2.0, KeyboardInterrupt()])
     with pytest.warns(UserWarning, match="interrupted"):
         posterior = quick_fit(model, guide, FEW, epochs=9, validation=0.25)
-    assert len(posterior.history) == 2
+    assert len(by_gradient(posterior.history)) == 2
     assert_same_weights(weights_of(model, guide), weights[0])
     assert parameters(model, guide).keys() == parameters(*build(kind, FEW)).keys()
 
@@ -105,7 +113,9 @@ def test_ctrl_c_before_there_is_a_model_returns_none(kind, monkeypatch):
     script_validation(monkeypatch, model, guide, [KeyboardInterrupt()])
     with pytest.raises(KeyboardInterrupt):
         quick_fit(model, guide, FEW)
-    assert_same_weights(weights_of(model, guide), before)
+    # The VRNN's additive expert was finished by then.
+    kept = [name for name in before if kind == "mgp" or "additive" not in name]
+    assert_same_weights(*([weights[name] for name in kept] for weights in (weights_of(model, guide), before)))
 
 
 @both_models
@@ -131,23 +141,24 @@ def test_a_validation_loss_that_is_not_finite_is_an_error(monkeypatch):
 def test_a_stage_with_nothing_to_train_is_skipped():
     model, guide = build("mgp", FEW, weights={"emission": 0})
     model.gp.requires_grad_(False)
-    assert set(quick_fit(model, guide, FEW).history["stage"]) == {"risk"}
+    assert set(quick_fit(model, guide, FEW).history["stage"]) == {"additive", "risk"}
     assert not any(parameter.requires_grad for parameter in model.gp.parameters())
 
 
 def test_a_validation_loss_that_cannot_change_does_not_stop_the_fit(monkeypatch):
     model, guide = build("vrnn", FEW, weights={"outcome": 0})
     main_stage_alone(model, monkeypatch, patience=1)
-    assert len(quick_fit(model, guide, FEW, epochs=3, validation=0.25).history) == 3
+    assert len(quick_fit(model, guide, FEW, epochs=3, validation=0.25).history.query("stage == 'vrnn'")) == 3
 
 
-def test_a_held_out_share_with_no_event_does_not_recalibrate():
+@pytest.mark.parametrize("additive", [True, False])
+def test_a_held_out_share_with_no_event_does_not_recalibrate(additive):
     cohort = FEW.with_labels(np.arange(len(FEW)) == 0)
-    posterior = quick_fit(*build("mgp", cohort), cohort, epochs=1, validation=0.2)
+    posterior = quick_fit(*build("mgp", cohort, members=1, additive=additive), cohort, epochs=1, validation=0.2)
     assert posterior.calibrations["risk"] == Calibration()
 
 
-def test_held_out_stays_are_not_trained_on():
+def test_the_networks_are_not_trained_on_held_out_stays():
     model, guide = build("mgp", FEW)
     with mock.patch("pyro_ehr.inference.fitting.StageRun", wraps=StageRun) as spy:
         quick_fit(model, guide, FEW, epochs=1, validation=0.25)

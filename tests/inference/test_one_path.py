@@ -45,6 +45,7 @@ def test_the_sites_have_the_same_names_everywhere(kind):
     expected = {"weights", "measurements", *["paths"] * (kind == "mgp-paper")}
     if "vrnn" in kind:
         expected = {"weights", "x", "z_0", "z_1", "z_2", "z_3"}
+    expected |= {"effects"} if kind in DEFAULTS else set()
     svi = SVI(model, guide, pyro.optim.Adam({}), Trace_ELBO())
     assert names(lambda: svi.step(next(model.batches(FEW)))) == expected
     assert names(lambda: quick_fit(model, guide, FEW, epochs=1)) == expected

@@ -159,7 +159,8 @@ def hooked(model):
 
 
 def conditioned(model):
-    return pyro.condition(model, {"weights": torch.full(model.weight_shape, 0.2)}), lambda batch: None
+    values = {"weights": torch.full(model.weight_shape, 0.2), "effects": torch.full_like(model.additive.base, 0.1)}
+    return pyro.condition(model, values), lambda batch: None
 
 
 def written_by_hand(model):

@@ -5,7 +5,7 @@ import socket
 import pytest
 import torch
 
-from .tiny import assert_same_weights, run_python
+from .tiny import DEFAULTS, assert_same_weights, run_python
 
 
 def launch(folder, name):
@@ -35,10 +35,12 @@ def first(folder):
     return results
 
 
-def test_both_processes_end_with_the_same_weights_and_history_despite_uneven_batches(first, kind):
+def test_both_processes_end_with_the_same_weights_history_and_calibrations_despite_uneven_batches(first, kind):
     (weights, history), (other_weights, other_history) = (results[kind] for results in first)
     assert_same_weights(weights, other_weights)
     assert history == other_history
+    assert history["risk"]["shift_spread"] > 0
+    assert ("model.additive.share" in weights) == (kind in DEFAULTS)
 
 
 def test_the_gradient_is_that_of_one_process_on_the_joined_batch(first):
@@ -55,4 +57,4 @@ def test_a_killed_run_resumes_from_the_one_writers_checkpoint(first, folder):
     for (weights, history), steps in results:
         assert_same_weights(weights, expected_weights)
         assert history == expected_history
-        assert steps == 4 * (len(history["epoch"]) - 1)
+        assert steps == 4 * (sum(stage != "additive" for stage in history["stage"]) - 1)

@@ -23,7 +23,8 @@ HELD_OUT = TRAIN.select(TRAIN.stays[7:14]).until("5h")
 def train(kind, checkpoints=None):
     model, guide = build(kind, UNEVEN)
     posterior = quick_fit(model, guide, UNEVEN, batch_size=2, validation=HELD_OUT, checkpoints=checkpoints)
-    return weights_of(model, guide), posterior.history.drop(columns="seconds").to_dict("list")
+    history = posterior.history.drop(columns="seconds").fillna(0).to_dict("list")
+    return weights_of(model, guide), history | {query: vars(found) for query, found in posterior.calibrations.items()}
 
 
 def gradients(batch_size):

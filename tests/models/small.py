@@ -13,6 +13,7 @@ from pyro_ehr import datasets
 from pyro_ehr.data.hiding import hide_for_training
 from pyro_ehr.guides import MGPMSGuide, VRNNGuide
 from pyro_ehr.models import MGPMS, VRNN
+from pyro_ehr.models.informed_normal import InformedNormal
 
 ATTENTION = {"heads": 2, "feed_forward": 12}
 HEAD = {"width": 8, **ATTENTION}
@@ -65,8 +66,14 @@ def gaussian_of(site):
 
 def noise_of(guide_trace):
     """The standard normal numbers behind each of a guide's draws."""
+
+    def noise(normal, value):
+        if isinstance(normal, InformedNormal):
+            return normal.precision.whiten(value - normal.mean)
+        return (value - normal.loc) / normal.scale
+
     sites = [guide_trace.nodes[name] for name in guide_trace.stochastic_nodes]
-    return {s["name"]: ((s["value"] - gaussian_of(s).loc) / gaussian_of(s).scale).detach() for s in sites}
+    return {site["name"]: noise(gaussian_of(site), site["value"]).detach() for site in sites}
 
 
 class FixedNoise(Messenger):
@@ -79,7 +86,9 @@ class FixedNoise(Messenger):
     def _pyro_sample(self, site):
         if site["name"] in self.noise:
             normal = gaussian_of(site)
-            site["value"] = normal.loc + normal.scale * self.noise[site["name"]].to(normal.loc)
+            noise = self.noise[site["name"]].to(normal.mean)
+            informed = isinstance(normal, InformedNormal)
+            site["value"] = normal.from_noise(noise) if informed else normal.loc + normal.scale * noise
 
 
 def traces(model, guide, batch):

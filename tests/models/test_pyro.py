@@ -172,12 +172,14 @@ def test_the_graph_is_the_papers(kind):
     expected = {"weights": [], "measurements": [], "f": ["measurements"], "outcome": ["weights", "f"]}
     if kind == "mgpms":
         # The summaries read the measurements too.
-        expected["outcome"] = ["measurements", "weights", "f"]
+        expected |= {"effects": [], "outcome": ["measurements", "weights", "effects", "f"]}
     if kind == "mgpms-paper":
         expected |= {"paths": [], "f": ["measurements", "paths"]}
     if "vrnn" in kind:
         path = ["z_0", "z_1", "z_2"]
         expected = {"weights": [], "x": path, "outcome": ["weights", *path]} | {f"z_{t}": path[:t] for t in range(3)}
+    if kind == "vrnn":
+        expected |= {"effects": [], "outcome": ["weights", "effects", *path]}
     assert {name: found["sample_sample"][name] for name in expected} == expected
-    assert set(expected) - set(found["plate_sample"]["stays"]) == {"weights"}
+    assert set(expected) - set(found["plate_sample"]["stays"]) == {"weights", *["effects"] * ("paper" not in kind)}
     assert {"outcome", "x" if "vrnn" in kind else "measurements"} <= set(found["observed"])

@@ -1,7 +1,7 @@
 """Both objectives written plainly, without Pyro, stacking or padding. They read the models' own weights."""
 
 import torch
-from torch.distributions import Normal, kl_divergence
+from torch.distributions import Gamma, MultivariateNormal, Normal, kl_divergence
 from torch.nn import functional as F
 
 from pyro_ehr.nn.quantiles import KNOTS, SPACING
@@ -28,19 +28,51 @@ def step_weight(model, steps):
 
 
 def token(model, member, series, context):
-    embedding = model.embedding
+    embedding, series = model.embedding, series * relevance(model) if model.additive else series
     return linear(embedding.series, member, series.flatten(1)) + 2 * linear(embedding.context, member, context)
 
 
-def additive_log_factor(model, series, context, label):
+def relevance(model):
+    """The size at which the network sees each feature."""
+    logs = model.additive.log_factors[: len(model.schema.features)]
+    return (logs - logs.mean()).exp().clamp(max=3)
+
+
+def additive_scales(model):
+    """The prior standard deviations of the steady weights and then of the drifting ones, column by column."""
+    additive, schema, summaries, size = model.additive, model.schema, model.summaries, model.settings.effect_scale
+    factors = additive.log_factors.exp()
+    of_source = dict(zip(additive.sources, factors, strict=False))
+    *of_channel, of_context, of_context_ramps, of_drift, of_all = factors[len(of_source) :]
+    of_lines, of_ramps = of_channel[: -summaries.graded], of_channel[-summaries.graded :]
+    assert len(of_lines) == summaries.channels - summaries.extremes
+    features = torch.stack([of_source[name] for name in schema.features]) * (35 / len(schema.features)) ** 0.5
+    context = torch.stack([of_source[name] for name in [*schema.static_columns, *schema.treatments * 3, "time", "time"]])
+    lines = [features * factor for factor in of_lines] + [additive.CONTEXT_GAIN * context * of_context]
+    ramps = torch.cat([features * factor for factor in of_ramps] + [context * of_context_ramps])
+    steady = size * of_all * torch.cat(lines + [additive.RAMP_GAIN * ramps] * len(additive.ramps.offsets))
+    return torch.cat([F.pad(part, (0, 1), value=additive.INTERCEPT_SCALE) for part in (steady, steady * of_drift)])
+
+
+def additive_posterior(model, noise):
+    """q(effects) as a dense Gaussian, and its draw from `noise`."""
+    additive, scales, gains = model.additive, additive_scales(model), model.additive.log_information.exp()
+    diagonal, factor = 1 + gains[0] * additive.rest * scales**2, scales[:, None] * additive.factor * gains[1:]
+    precision = diagonal.diag() + factor @ factor.T
+    # Which root of the covariance makes a draw is the distribution's own choice. Its tests show that it is one.
+    own = additive.posterior()
+    return MultivariateNormal(own.mean, precision_matrix=precision), own.from_noise(noise)
+
+
+def additive_log_factor(model, weights, series, context, label):
+    """`context` ends with 1/2 plus half the log of the share of a usual stay that has passed."""
     additive, rate = model.additive, torch.tensor(model.schema.event_rate, dtype=torch.float64)
-    weights = additive.series[:, 0] + additive.series[:, 1] * context[:, -1:]
-    score = (series.flatten(1) * weights).sum(1) + additive.CONTEXT_GAIN * context @ additive.context
-    columns = torch.cat([series[:, -additive.graded :].flatten(1), context], 1)
-    ramps = torch.cat([(columns * additive.slopes + offset).clamp(-1, 1) for offset in additive.offsets], 1)
-    ramp_weights = additive.ramps[:, 0] + additive.ramps[:, 1] * context[:, -1:]
-    ramp_score = ((ramps - additive.centres) * ramp_weights).sum(1)
-    return label_log_factor(score + rate.logit(), label) + label_log_factor(ramp_score + rate.logit(), label)
+    graded = torch.cat([series[:, -model.summaries.graded :].flatten(1), context], 1)
+    ramps = torch.cat([(graded * additive.ramps.slopes + offset).clamp(-1, 1) for offset in additive.ramps.offsets], 1)
+    lines = [series[:, model.summaries.extremes :].flatten(1), context - additive.context_centre]
+    columns = F.pad(torch.cat([*lines, ramps - additive.ramps.centres], 1), (0, 1), value=1.0)
+    steady, drifting = weights.chunk(2)
+    return label_log_factor(rate.logit() + columns @ steady + (context[:, -1] - 0.5) * (columns @ drifting), label)
 
 
 def emission_log_factor(model, batch, mean, scale):
@@ -56,17 +88,21 @@ def emission_log_factor(model, batch, mean, scale):
 
 
 def global_terms(model, guide, noise, penalised, analytic):
-    """The read-out's weights, and the terms that belong to no stay."""
+    """The read-out's weights, the additive expert's, and the terms that belong to no stay."""
     q = Normal(guide.weight_mean, guide.weight_log_scale.exp())
     weights = q.loc + q.scale * noise["weights"]
     kl = divergence(q, Normal(torch.zeros_like(weights), model.weight_scale), weights, analytic)
     squares = sum(p.square().sum() for part in penalised for name, p in part.named_parameters() if "bias" not in name)
-    penalty = model.precision * squares / 2
-    if model.additive:
-        for name, parameter in model.additive.named_parameters():
-            precision = model.additive.RAMP_PRECISION if name == "ramps" else model.additive.LINEAR_PRECISION
-            penalty = penalty + precision * parameter.square().sum() / 2
-    return weights, -model.weights["weights"] * kl - model.weights["penalty"] * penalty
+    total = -model.weights["weights"] * kl - model.weights["penalty"] * model.precision * squares / 2
+    if not model.additive:
+        return weights, None, total
+    q, effects = additive_posterior(model, noise["effects"])
+    prior = MultivariateNormal(torch.zeros_like(effects), scale_tril=torch.eye(len(effects)).to(effects))
+    # The density of log(precision), which the model gives up to the constant that makes it -shape at 0.
+    logs, shape = -2 * model.additive.log_factors, effects.new_tensor(model.settings.relevance_prior / 2)
+    hyperprior = Gamma(shape, shape).log_prob(logs.exp()) + logs - Gamma(shape, shape).log_prob(1 + 0 * logs) - shape
+    total = total - divergence(q, prior, effects, analytic) + model.weights["penalty"] * hyperprior.sum()
+    return weights, effects * additive_scales(model), total
 
 
 def gaussian(net, lane, x):
@@ -142,7 +178,8 @@ def vrnn_lane(model, guide, batch, lane, noise, analytic):
 
 def vrnn_loss(model, guide, batch, noise, analytic):
     settings, weight, members = model.settings, model.weights, model.settings.members
-    rows, shared = global_terms(model, guide, noise, [model.embedding] if settings.summaries else [], analytic)
+    penalised = [model.embedding] if settings.summaries else []
+    rows, effects, shared = global_terms(model, guide, noise, penalised, analytic)
     lanes = range(members * settings.directions)
     elbos, runs = zip(*(vrnn_lane(model, guide, batch, lane, noise, analytic) for lane in lanes), strict=True)
     total, estimates = weight["elbo"] * sum(elbos), batch.values.new_zeros(2, len(lanes), *batch.values.shape)
@@ -160,8 +197,8 @@ def vrnn_loss(model, guide, batch, noise, analytic):
         label, probed = batch.labels[stay], states.detach() if settings.trajectory_probe else states
         running, final = sum(focal(rows[member], probed[member], label) for member in range(members)), 0.0
         if model.additive:
-            additive = additive_log_factor(model, *(part[stay, :length] for part in model.summaries(batch)[:2]), label)
-            running = running + additive
+            inputs = (part[stay, :length] for part in model.summaries(batch)[:2])
+            running = running + additive_log_factor(model, effects, *inputs, label)
         if len(rows) > members:
             final = sum(focal(rows[members + lane], states[lane, -1], label) for lane in lanes)
         total = total + weight["outcome"] * (running @ step_weight(model, torch.arange(length)) + final)
@@ -202,13 +239,13 @@ def transformer(head, member, x):
     return x
 
 
-def mgpms_outcome(model, batch, stay, rows, grid, spread):
+def mgpms_outcome(model, batch, stay, rows, effects, grid, spread):
     """One stay's log factor for one filtered `grid` [stay, time, feature], with the tokens in phase with its end."""
     settings, length, label, rate = model.settings, batch.lengths[stay], batch.labels[stay], model.schema.event_rate
     steps, total = torch.arange((length - 1) % model.stride, length, model.stride), 0.0
     if settings.summaries:
         inputs = [part[stay, steps] for part in model.summaries(batch, None, (grid, spread))[:2]]
-        total = additive_log_factor(model, *inputs, label)
+        total = additive_log_factor(model, effects, *inputs, label)
     else:
         inputs, column = (grid[stay, steps], batch.treatments[stay, steps]), torch.arange(settings.width).double()
         angles = steps[:, None] / 10_000 ** (column // 2 * 2 / settings.width)
@@ -228,7 +265,7 @@ def mgpms_outcome(model, batch, stay, rows, grid, spread):
 
 
 def mgpms_loss(model, guide, batch, noise, analytic):
-    rows, shared = global_terms(model, guide, noise, [model.embedding, model.head], analytic)
+    rows, effects, shared = global_terms(model, guide, noise, [model.embedding, model.head], analytic)
     stays = range(len(batch))
     likelihood, mean, variance, smoothed = map(
         torch.stack, zip(*(dense_gp(model, batch, s) for s in stays), strict=True)
@@ -239,7 +276,8 @@ def mgpms_loss(model, guide, batch, noise, analytic):
         grids = model.gp.condition(batch).draws(noise["paths"].transpose(0, 1), causal=True)
     if not model.settings.joint:
         grids, spread = grids.detach(), spread.detach()
-    outcome = sum(mgpms_outcome(model, batch, s, rows, g, spread) for s in stays if batch.labelled[s] for g in grids)
+    labelled = [stay for stay in stays if batch.labelled[stay]]
+    outcome = sum(mgpms_outcome(model, batch, s, rows, effects, g, spread) for s in labelled for g in grids)
     total = model.weights["measurements"] * likelihood.sum() + model.weights["outcome"] * outcome / len(grids)
     scale = (variance + model.gp.likelihood.noise).sqrt()
     total = total + emission_log_factor(model, batch, smoothed.detach(), scale.detach())

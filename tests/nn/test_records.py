@@ -26,7 +26,7 @@ def batch(grid):
 
 @pytest.fixture
 def summaries(batch):
-    return Summaries(8, batch.treatments.shape[-1], batch.static.shape[-1], steps=6, estimated=False)
+    return Summaries(8, batch.treatments.shape[-1], batch.static.shape[-1], steps=6, estimated=False, extremes=True)
 
 
 def test_the_levels_are_the_last_value_and_the_means_so_far(batch, summaries):
@@ -35,10 +35,24 @@ def test_the_levels_are_the_last_value_and_the_means_so_far(batch, summaries):
         steps = batch.mask[stay, : step + 1, feature].nonzero()[:, 0].numpy()
         values = batch.values[stay, steps, feature].numpy()
         expected = [values[-1], np.average(values, weights=(steps + 1) ** 2), values.mean()] if len(steps) else [0] * 3
-        sizes, seen, levels = series[stay, step, :7, feature].split([3, 1, 3])
+        sizes, seen, levels = series[stay, step, 3:10, feature].split([3, 1, 3])
         assert levels.tolist() == pytest.approx(np.clip(expected, -4, 4), abs=1e-5)
         assert sizes.tolist() == levels.abs().tolist()
         assert seen == bool(len(steps))
+
+
+def test_the_extremes_are_the_first_lowest_and_highest_value_so_far(batch, summaries):
+    series = summaries(batch).series
+    assert not batch.mask[:4, 0].all()
+    for stay, step, feature in np.ndindex(4, batch.steps, 8):
+        values = [batch.values[stay, t, feature].item() for t in range(step + 1) if batch.mask[stay, t, feature]] or [0]
+        expected = np.clip([values[0], min(values), max(values)], -4, 4)
+        assert series[stay, step, :3, feature].tolist() == expected.tolist()
+
+
+def test_without_the_extremes_the_other_channels_are_the_same(batch, summaries):
+    plain = Summaries(8, batch.treatments.shape[-1], batch.static.shape[-1], steps=6, estimated=False, extremes=False)
+    assert plain(batch).series.equal(summaries(batch).series[..., 3:, :])
 
 
 def test_summaries_step_by_step_and_at_chosen_steps_equal_the_whole(batch, summaries):

@@ -17,6 +17,8 @@ from pyro_ehr.inference import risk
 from pyro_ehr.inference.calibration import Calibration, learn_share
 from pyro_ehr.inference.laplace import Laplace
 from pyro_ehr.inference.objective import Objective
+from pyro_ehr.inference.outline import user_functions
+from pyro_ehr.inference.pair import Pair
 from pyro_ehr.models import Model
 from pyro_ehr.models.additive import Additive
 from pyro_ehr.models.informed_normal import InformedNormal
@@ -24,6 +26,8 @@ from pyro_ehr.models.stages import Stage, offset_stage
 
 FOLDS = 5
 OFFSET_ROUNDS = 3
+# `Laplace` takes these methods of the additive expert as given, and does not call them.
+ASSUMED = "forward", "sample_prior", "log_prior"
 
 
 def cross_fits(model: Model) -> bool:
@@ -38,7 +42,7 @@ class Experts:
     def __init__(self, objective: Objective, cohorts: list[Cohort], grids: list[Grid], probe: Batch, seed: int) -> None:
         self.objective, self.pair, self.grids, self.seed = objective, objective.pair, grids, seed
         self.folds = [_folds(cohort, seed) for cohort in cohorts]
-        self.additive, self._laplace = self._solvable(probe), None
+        self.additive, self._laplace = _solvable(self.pair, probe), None
         model = self.pair.core
         # An expert that trains by gradient on all stays has no scores on unseen ones.
         self.is_checkable = model.predicts_risk and (self.additive is not None or model.additive is None)
@@ -96,15 +100,20 @@ class Experts:
             log_odds = additive + share * (log_odds - additive)
         return Calibration.learn(log_odds, labels, np.ones(len(labels)))
 
-    def _solvable(self, probe: Batch) -> Additive | None:
-        """The additive expert, unless a user has frozen it, fixed its site or given that another posterior."""
-        additive = self.pair.core.additive
-        if not isinstance(additive, Additive) or not all(p.requires_grad for p in additive.parameters()):
-            return None
-        with self.pair.evaluating():
-            guide, model = (trace.nodes.get("effects") for trace in self.pair.traces(probe))
-        own = guide and model and isinstance(guide["fn"], InformedNormal) and not model["is_observed"]
-        return additive if own else None
+
+def _solvable(pair: Pair, probe: Batch) -> Additive | None:
+    """The additive expert, unless a user has frozen or rewritten it, fixed its site or given that another posterior."""
+    additive = pair.core.additive
+    if not isinstance(additive, Additive) or not all(p.requires_grad for p in additive.parameters()):
+        return None
+    if user_functions(additive) or any(
+        getattr(type(additive), name) is not getattr(Additive, name) for name in ASSUMED
+    ):
+        return None
+    with pair.evaluating():
+        guide, model = (trace.nodes.get("effects") for trace in pair.traces(probe))
+    own = guide and model and isinstance(guide["fn"], InformedNormal) and not model["is_observed"]
+    return additive if own else None
 
 
 def _folds(cohort: Cohort, seed: int) -> NDArray[np.intp]:

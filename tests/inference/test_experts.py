@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 from pyro_ehr import Cohort
 from pyro_ehr.errors import TrainingError
+from pyro_ehr.guides import VRNNGuide
 from pyro_ehr.inference import experts, fitting, load
 from pyro_ehr.inference.calibration import Calibration, learn_share
 from pyro_ehr.inference.laplace import Laplace
@@ -122,7 +123,7 @@ def test_an_offset_that_is_not_finite_is_named():
 
     model = Broken.from_cohort(FEW, **RECURRENT)
     with pytest.raises(TrainingError, match="offset"):
-        Laplace(Pair(model, type(build("vrnn", FEW)[1])(model)), model.additive, [model.grid(FEW)], 0).fit()
+        Laplace(Pair(model, VRNNGuide(model)), model.additive, [model.grid(FEW)], 0).fit()
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("vrnn", {}), ("vrnn", {"directions": 2}), ("mgp", {})])
@@ -171,6 +172,19 @@ def test_every_label_reaches_the_final_posterior():
     for stay in range(8):
         moved = risks(whole.with_labels(labels ^ (np.arange(16) == stay)))[stay] - plain[stay]
         assert moved * (1 - 2 * labels[stay]) > 0.01
+
+
+class Shifted(Additive):
+    def sample_prior(self):
+        return pyro.sample("effects", pyro.distributions.Normal(torch.full_like(self.base, 5.0), 1.0).to_event(1))
+
+
+def test_another_prior_for_the_effects_takes_effect():
+    model, guide = build("vrnn", FEW, **PLAIN)
+    model.additive.__class__ = Shifted
+    posterior = quick_fit(model, guide, FEW, epochs=1, batch_size=4)
+    assert "additive" not in set(posterior.history["stage"])
+    assert (model.additive.posterior().mean > 0).float().mean() > 0.9
 
 
 def with_an_autoguide(model, _):

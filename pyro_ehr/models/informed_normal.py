@@ -11,7 +11,7 @@ from torch.distributions import Independent, Normal, register_kl
 
 
 class Precision:
-    """P = I + diag(`rest`) + `factor` factor', with `factor` [weight, rank]. No step costs more than weight * rank^2."""
+    """P = I + diag(`rest`) + `factor` factor', with `factor` [weight, rank]. No step costs over weight * rank^2."""
 
     def __init__(self, factor: Tensor, rest: Tensor, scale: Tensor) -> None:
         """`factor` and `rest` are the information on `scale` times the weights, and so do not change with the prior."""

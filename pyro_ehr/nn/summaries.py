@@ -43,7 +43,7 @@ class Summaries(nn.Module):
     Levels (the last value, a mean weighted toward recent steps, the plain mean) come with their absolute values, as
     risk is often U-shaped. Habits are the rate of measurement, the spread and the total; a flag marks any measurement.
     With `estimated`, the model adds its own estimate as a level and its uncertainty as a habit; otherwise the age of
-    the last value stands in for the uncertainty. With `extremes`, the first, lowest and highest values lead the channels.
+    the last value stands in for the uncertainty. With `extremes`, the first, lowest and highest values lead.
     """
 
     HABITS = 4

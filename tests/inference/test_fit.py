@@ -30,6 +30,12 @@ def by_gradient(history):
     return history[history["stage"] != "additive"]
 
 
+def assert_kept(model, guide, weights):
+    """The network's share is set after the last epoch."""
+    unshared = {"model.additive.share": None}
+    assert_same_weights(weights_of(model, guide) | unshared, weights | unshared)
+
+
 def script_validation(monkeypatch, model, guide, losses):
     """Give the epochs these validation losses, or raise one. Returns a list of the weights after each."""
     weights, losses = [], iter(losses)
@@ -75,7 +81,7 @@ def test_early_stopping_restores_the_best_weights(kind, monkeypatch):
     weights = script_validation(monkeypatch, model, guide, [3.0, 1.0, 2.0, 1.5, 0.0])
     posterior = quick_fit(model, guide, FEW, epochs=9, validation=0.25)
     assert list(by_gradient(posterior.history)["validation_loss"]) == [3, 1, 2, 1.5]
-    assert_same_weights(weights_of(model, guide), weights[1])
+    assert_kept(model, guide, weights[1])
     assert not weights[1]["guide.weight_mean"].equal(weights[3]["guide.weight_mean"])
 
 
@@ -102,7 +108,7 @@ def test_ctrl_c_keeps_the_best_weights(kind, monkeypatch):
     with pytest.warns(UserWarning, match="interrupted"):
         posterior = quick_fit(model, guide, FEW, epochs=9, validation=0.25)
     assert len(by_gradient(posterior.history)) == 2
-    assert_same_weights(weights_of(model, guide), weights[0])
+    assert_kept(model, guide, weights[0])
     assert parameters(model, guide).keys() == parameters(*build(kind, FEW)).keys()
 
 

@@ -53,7 +53,7 @@ def test_the_documented_loop_lowers_the_loss(kind):
         return TraceMeanField_ELBO(50, max_plate_nesting=1, vectorize_particles=True).loss(model, guide, batch)
 
     before = loss()
-    train_by_svi(model, guide, batch, 12, TraceMeanField_ELBO())
+    train_by_svi(model, guide, batch, 36, TraceMeanField_ELBO())
     assert loss() < before
 
 

@@ -47,7 +47,9 @@ def additive_scales(model):
     of_lines, of_ramps = of_channel[: -summaries.graded], of_channel[-summaries.graded :]
     assert len(of_lines) == summaries.channels - summaries.extremes
     features = torch.stack([of_source[name] for name in schema.features]) * (35 / len(schema.features)) ** 0.5
-    context = torch.stack([of_source[name] for name in [*schema.static_columns, *schema.treatments * 3, "time", "time"]])
+    context = torch.stack(
+        [of_source[name] for name in [*schema.static_columns, *schema.treatments * 3, "time", "time"]]
+    )
     lines = [features * factor for factor in of_lines] + [additive.CONTEXT_GAIN * context * of_context]
     ramps = torch.cat([features * factor for factor in of_ramps] + [context * of_context_ramps])
     steady = size * of_all * torch.cat(lines + [additive.RAMP_GAIN * ramps] * len(additive.ramps.offsets))

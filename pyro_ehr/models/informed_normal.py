@@ -11,7 +11,7 @@ from torch.distributions import Independent, Normal, register_kl
 
 
 class Precision:
-    """P = I + diag(`rest`) + `factor` factor', with `factor` [weight, rank]. No step costs more than weight * rank^2."""
+    """P = I + diag(`rest`) + `factor` factor', with `factor` [weight, rank]. No step costs over weight * rank^2."""
 
     def __init__(self, factor: Tensor, rest: Tensor, scale: Tensor) -> None:
         """`factor` and `rest` are the information on `scale` times the weights, and so do not change with the prior."""
@@ -80,7 +80,7 @@ class InformedNormal(dist.TorchDistribution):
         return self.precision.colour(self.whitened_mean + noise)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        return self.from_noise(self.whitened_mean.new_empty(self.shape(sample_shape)).normal_())
+        return self.from_noise(self.whitened_mean.new_empty(self.shape(torch.Size(sample_shape))).normal_())
 
     def log_prob(self, value: Tensor) -> Tensor:
         noise = self.precision.whiten(value) - self.whitened_mean

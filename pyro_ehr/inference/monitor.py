@@ -168,11 +168,13 @@ class Monitor:
         for first, steps in [(start, last - start), (last, 1)] if carries else [(0, last + 1)]:
             if steps:
                 batch = self._pair.asking(self._record.grid(first, steps).batch(ONLY_STAY), "trajectory")
-                draws, state = risk.log_odds_draws(self._pair, replace(batch, start=first, state=self._states[first]))
+                band, state = risk.band(
+                    self._pair, replace(batch, start=first, state=self._states[first]), self.interval
+                )
                 if carries and state is None:
                     self._pair.may_carry_state = False
                     return self._band_at(last)
                 if carries:
                     self._states[first + steps] = state
         self._states = {step: state for step, state in self._states.items() if not 0 < step <= last - KEPT_STEPS}
-        return expit(self._calibration.band(risk.summarise(draws[0, -1], self.interval), self.interval)).tolist()
+        return expit(self._calibration.band(band[:, 0, -1], self.interval)).tolist()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, logit
+from scipy.special import expit, logit, ndtri
 from torch import Tensor
 
 from pyro_ehr.arguments import tails
@@ -33,13 +33,15 @@ def expert_draws(pair: Pair, batch: Batch, guided: bool = True) -> tuple[Tensor,
     return rows.reshape(*rows.shape[:2], -1, rows.shape[-1]), state
 
 
-def log_odds_draws(pair: Pair, batch: Batch) -> tuple[NDArray[np.float32], Any]:
-    """[stay, step, draw] of the pooled log odds, and the model's state."""
-    rows, state = expert_draws(pair, batch)
-    draws = (pair.core.additive.pooled(rows) if pair.core.additive else rows.flatten(2)).float().cpu().numpy()
-    if not np.isfinite(draws).all():
+def band(pair: Pair, batch: Batch, interval: float) -> tuple[NDArray[np.float64], Any]:
+    """[3, stay, step] the pooled log odds of the risk and of its interval's ends, and the model's state."""
+    (rows, state), additive = expert_draws(pair, batch), pair.core.additive
+    if not rows.isfinite().all():
         raise TrainingError("the model gives risks that are not finite; its training has diverged")
-    return draws, state
+    if not isinstance(additive, Additive):
+        return summarise((additive.drawn(rows) if additive else rows.flatten(2)).float().cpu().numpy(), interval), state
+    mean, spread = (part.cpu().numpy() for part in additive.moments(rows))
+    return mean + spread * np.array([0, *ndtri(tails(interval))])[:, None, None], state
 
 
 def by_expert(pair: Pair, grid: Grid) -> NDArray[np.float64]:
@@ -72,12 +74,12 @@ def summarise(draws: NDArray, interval: float) -> NDArray[np.float64]:
 
 
 def log_odds(pair: Pair, grid: Grid, query: Query, interval: float) -> NDArray[np.float64]:
-    """[3, stay, step] as in `summarise`, with NaN after a stay's end. The query "risk" has one step."""
+    """[3, stay, step] as in `band`, with NaN after a stay's end. The query "risk" has one step."""
     result = np.full((3, len(grid), grid.lengths.max() if query == "trajectory" else 1), np.nan)
     for group, batch in batches(pair, grid, query):
-        band = summarise(log_odds_draws(pair, batch)[0], interval)
-        steps = np.arange(band.shape[-1])
-        result[:, group, : len(steps)] = np.where(steps < batch.lengths[:, None], band, np.nan)
+        found, _ = band(pair, batch, interval)
+        steps = np.arange(found.shape[-1])
+        result[:, group, : len(steps)] = np.where(steps < batch.lengths[:, None], found, np.nan)
     return result
 
 

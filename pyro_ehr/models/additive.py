@@ -2,6 +2,7 @@
 
 import pyro
 import torch
+from scipy.special import logit
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -11,9 +12,6 @@ from pyro_ehr.models.settings import Settings
 from pyro_ehr.models.sites import unchecked_normal
 from pyro_ehr.nn.ramps import Ramps
 from pyro_ehr.nn.summaries import Inputs, Summaries
-
-# The pooled log odds are given as this many evenly spaced quantiles.
-QUANTILES = 201
 
 
 class Additive(nn.Module):
@@ -38,6 +36,9 @@ class Additive(nn.Module):
     USUAL_FEATURES = 35
     # A few hundred small steps of an optimiser must carry the mean over several standard deviations.
     MEAN_GAIN = 4.0
+    # A posterior takes the model's form for granted. Against known risks on real records, the log odds were also off by
+    # about this share of their distance from the event rate's, however many stays there were.
+    MISFIT = 0.29
     base: Tensor
     groups: Tensor
     strengths: Tensor
@@ -85,6 +86,7 @@ class Additive(nn.Module):
         self.register_buffer("factor", torch.randn(size, rank))
         self.register_buffer("rest", torch.zeros(size))
         events = schema.labelled * min(schema.event_rate, 1 - schema.event_rate)
+        self.base_log_odds = float(logit(schema.event_rate))
         # A network needs more events than this expert does.
         self.expected_share = 0.55 * events / (events + 30)
         self.register_buffer("share", torch.tensor(self.expected_share))
@@ -131,23 +133,22 @@ class Additive(nn.Module):
         """The pooled mean of `log_odds` [..., row], whose last row is this expert's."""
         return torch.lerp(log_odds[..., -1], log_odds[..., :-1].mean(-1), self.share)
 
-    def drawn(self, log_odds: Tensor) -> Tensor:
-        """From the experts' draws [..., draw, row] to draws of the pooled log odds, which stays share.
+    def moments(self, log_odds: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation of the pooled log odds, from the experts' draws [..., draw, row].
 
-        The experts learn from the same stays, so pooling does not average this one's uncertainty away. A member of the
-        network adds its own, and the experts' disagreement stands for what neither can express.
+        The experts learn from the same stays, so pooling does not average this one's uncertainty away. The network adds
+        its own. Their disagreement and `MISFIT` stand for what the model's form cannot express.
         """
-        own, network, draws = log_odds[..., -1], log_odds[..., :-1], log_odds.shape[-2]
-        own_mean, network_mean = own.mean(-1, keepdim=True), network.mean((-2, -1))[..., None]
-        turn = torch.arange(draws, device=own.device)
-        member, sign = network[..., turn, turn // 2 % network.shape[-1]], 1 - 2 * (turn % 2)
-        return own + self.share * (member - own_mean + sign * (network_mean - own_mean))
+        own, network, mean = log_odds[..., -1], log_odds[..., :-1].flatten(-2), self.centre(log_odds.mean(-2))
+        of_network = network.var(-1, correction=0) + (network.mean(-1) - own.mean(-1)).square()
+        of_form = (self.MISFIT * (mean - self.base_log_odds)).square()
+        return mean, (own.var(-1, correction=0) + self.share**2 * of_network + of_form).sqrt()
 
-    def pooled(self, log_odds: Tensor) -> Tensor:
-        """[..., quantile] of the Gaussian with the moments of `drawn`. Its few draws would give noisy quantiles."""
-        levels = (torch.arange(QUANTILES, dtype=log_odds.dtype, device=log_odds.device) + 0.5) / QUANTILES
-        spread = self.drawn(log_odds).std(-1, correction=0, keepdim=True)
-        return self.centre(log_odds.mean(-2))[..., None] + spread * torch.special.ndtri(levels)
+    def drawn(self, log_odds: Tensor) -> Tensor:
+        """[..., draw] with those `moments`. They move with this expert's draws, and so together for like stays."""
+        (mean, spread), own = self.moments(log_odds), log_odds[..., -1]
+        scores = (own - own.mean(-1, keepdim=True)) / own.std(-1, correction=0, keepdim=True).clamp(min=1e-6)
+        return mean[..., None] + spread[..., None] * scores
 
     @torch.no_grad()
     def initialise(self, sample: Inputs, measured: Tensor, information: Tensor) -> None:

@@ -40,13 +40,11 @@ class PointAdditive(nn.Module):
         return inputs
 
     def centre(self, log_odds: Tensor) -> Tensor:
-        return self.pooled(log_odds[..., None, :]).mean(-1)
+        return self.drawn(log_odds[..., None, :]).mean(-1)
 
-    def pooled(self, log_odds: Tensor) -> Tensor:
+    def drawn(self, log_odds: Tensor) -> Tensor:
         """Every pairing of a network with one of the two."""
         return torch.lerp(log_odds[..., :-2, None], log_odds[..., None, -2:], self.SHARE).flatten(-3)
-
-    drawn = pooled
 
     def initialise(self, sample: Inputs, measured: Tensor, information: Tensor) -> None:
         self.ramps.place(sample, measured)

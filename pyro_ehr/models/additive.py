@@ -34,8 +34,8 @@ class Additive(nn.Module):
     RAMP_GAIN, CONTEXT_GAIN, INTERCEPT_SCALE = 0.63, 2.0, 0.5
     # `effect_scale` holds for this many features, and the prior's spread of the log odds is the same for any number.
     USUAL_FEATURES = 35
-    # A few hundred small steps of an optimiser must carry the mean over several standard deviations.
-    MEAN_GAIN = 4.0
+    # A few hundred small steps of an optimiser must carry the mean over tens of standard deviations.
+    MEAN_GAIN = 40.0
     # A posterior takes the model's form for granted. Against known risks on real records, the log odds were also off by
     # about this share of their distance from the event rate's, however many stays there were.
     MISFIT = 0.29

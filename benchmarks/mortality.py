@@ -1,93 +1,105 @@
-"""Default settings against LightGBM: train on PhysioNet 2012 set A, score set B.
+"""Default settings against LightGBM on PhysioNet 2012.
 
-python benchmarks/mortality.py [fit | svi | small | forecast] [MODEL]
+python benchmarks/mortality.py [folds | sets | small | few | forecast] [MODEL]
 """
 
 import sys
 
 import numpy as np
 import pandas as pd
-import pyro
 import tabular
-from harness import MODELS, RISK_ONLY, build, cached, challenge, ranking, show, trained
-from pyro.infer import SVI, TraceMeanField_ELBO
+from harness import MODELS, RISK_ONLY, by_svi, cached, challenge, ranking, show, trained
+from scipy.special import expit
 
-from pyro_ehr import evaluation
-from pyro_ehr.inference import Posterior
+from pyro_ehr import Cohort, evaluation
+from pyro_ehr.data.splits import fold_numbers
 
-SEEDS, HOURS = (0, 1, 2), (4, 12, 24, 48)
-SVI_EPOCHS = 6
-
-
-def peer(name, hours, seed, stays=None):
-    train, test = (challenge(letter, for_trees=True) for letter in "ab")
-    classifier, train = getattr(tabular, name)(seed), train if stays is None else subset(train, stays, seed)
-    return cached(f"{name}-{hours}-{seed}-{stays}", lambda: tabular.risks(classifier, train, test, hours))
+DRAWS, HOURS, FOLDS = range(5), (4, 12, 24, 48), 5
 
 
-def subset(cohort, stays, seed):
-    return cohort.split(stays / len(cohort), seed)[1]
+def scores(labels, risk):
+    slope = evaluation.risk_scores(np.asarray(risk), labels.to_numpy(), resamples=2).loc["calibration_slope", "estimate"]
+    return ranking(labels, risk) | {"slope": slope, "mean risk less the rate": risk.mean() - labels.mean()}
 
 
-def by_hour(kind, seed):
-    def compute():
-        # Seed 0 is the whole fit that training_time.py times and the forecasts use.
-        name, settings = ("mortality", RISK_ONLY) if seed else ("whole", None)
-        posterior, test = trained(name, kind, challenge("a"), seed, settings), challenge("b")
-        risks = posterior.trajectory(test)["risk"]
-        return {hour: risks.sel(time=hour).to_numpy() for hour in HOURS} | {
-            48: posterior.predict(test)["risk"].to_numpy()
-        }
-
-    return cached(f"mortality-{kind}-{seed}", compute)
+def fold(number, for_trees=False):
+    cohort, plain = challenge("ab", for_trees=for_trees), challenge("ab")
+    numbers = fold_numbers(plain.patients, plain.labels, FOLDS, seed=0)
+    return cohort.select(numbers != number), cohort.select(numbers == number)
 
 
-def default_fit(kinds):
-    test = challenge("b")
-    risks = {"LightGBM": [{hour: peer("lightgbm", hour, seed) for hour in HOURS} for seed in SEEDS]}
-    risks |= {kind: [by_hour(kind, seed) for seed in SEEDS] for kind in kinds}
-    rows = {
-        (hour, name): sum(evaluation.risk_scores(run[hour], test, resamples=2)["estimate"] for run in runs) / len(runs)
-        for hour in HOURS
-        for name, runs in risks.items()
-    }
-    show("Set B, mean of 3 seeds", rows, 4)
+def fold_risks(kind, number):
+    """By hour and expert, for one fold's held-out stays."""
+    if kind == "LightGBM":
+        return {(kind, hour): tabular.risks(tabular.lightgbm(), *fold(number, True), hour) for hour in HOURS}
+    train, test = fold(number)
+    posterior = trained(f"fold{number}", kind, train, settings=RISK_ONLY)
+    running, alone = posterior.trajectory(test)["risk"], posterior.by_expert(test)["risk"]
+    risks = {(kind, hour): running.sel(time=hour).to_numpy() for hour in HOURS}
+    return risks | {(f"{kind}, {name} alone", 48): alone.sel(expert=name).to_numpy() for name in alone["expert"].values}
+
+
+def folds(kinds):
+    cohort = challenge("ab")
+    parts = [
+        pd.concat(
+            [
+                pd.DataFrame(cached(f"fold{number}-{kind}", lambda a=(kind, number): fold_risks(*a)), fold(number)[1].stays)
+                for kind in ["LightGBM", *kinds]
+            ],
+            axis=1,
+        )
+        for number in range(FOLDS)
+    ]
+    by_fold = [{name: scores(cohort.labels[part.index], risk) for name, risk in part.items()} for part in parts]
+    show("Five folds of sets A and B, mean over the folds", sum(pd.DataFrame(one).T for one in by_fold) / FOLDS, 4)
+    risks = pd.concat(parts).loc[cohort.stays]
     for kind in kinds:
-        pairs = zip(risks[kind], risks["LightGBM"], strict=True)
-        differences = sum(evaluation.compare_risks(ours[48], theirs[48], test) for ours, theirs in pairs) / len(SEEDS)
-        show(f"{kind} less LightGBM at 48 h, with the paired 95% bootstrap interval; mean of 3 seeds", differences, 4)
+        differences = evaluation.compare_risks(risks[kind, 48].to_numpy(), risks["LightGBM", 48].to_numpy(), cohort)
+        show(f"{kind} less LightGBM at 48 h over all folds' stays, with the paired 95% interval", differences, 4)
 
 
-def stock_svi(kinds):
-    def compute(kind):
-        train, validation = challenge("a").split(0.1)
-        pyro.set_rng_seed(0)
-        model, guide = build(kind, train)
-        svi = SVI(model, guide, pyro.optim.Adam({"lr": 1e-3}), TraceMeanField_ELBO())
-        for _ in range(SVI_EPOCHS):
-            for batch in model.batches(train, batch_size=64):
-                svi.step(batch)
-        return Posterior(model, guide).recalibrate(validation).predict(challenge("b"))["risk"].to_numpy()
+def sets(kinds):
+    def compute(kind, how):
+        train = challenge("a")
+        posterior = by_svi(kind, train) if how == "SVI" else trained("whole", kind, train)
+        return posterior.predict(challenge("b"))["risk"].to_numpy()
 
-    risks = {kind: cached(f"svi-{kind}", lambda kind=kind: compute(kind)) for kind in kinds}
-    show(
-        f"Stock SVI, {SVI_EPOCHS} epochs", {kind: ranking(challenge("b").labels, risk) for kind, risk in risks.items()}
-    )
+    cases = [(kind, how) for kind in kinds for how in ("fit", "SVI")]
+    risks = {case: cached("-".join(["sets", *case]), lambda case=case: compute(*case)) for case in cases}
+    show("Train on set A, score set B", {case: scores(challenge("b").labels, risk) for case, risk in risks.items()}, 4)
 
 
 def small_cohorts(kinds):
-    def ours(kind, stays, seed):
-        posterior = trained(f"mortality{stays}", kind, subset(challenge("a"), stays, seed), seed, RISK_ONLY)
-        return posterior.predict(challenge("b"))["risk"].to_numpy()
+    def compute(name, stays, seed):
+        train, test = (challenge(letter, for_trees=name not in MODELS) for letter in "ab")
+        train = train.split(stays / len(train), seed)[1]
+        if name not in MODELS:
+            return tabular.risks(getattr(tabular, name)(seed), train, test, 48)
+        return trained(f"small{stays}", name, train, seed, RISK_ONLY).predict(test)["risk"].to_numpy()
 
     rows = {}
     for stays in (200, 500):
-        runs = {name: [peer(name, 48, seed, stays) for seed in SEEDS] for name in ("lightgbm", "logistic_regression")}
-        for kind in kinds:
-            runs[kind] = [cached(f"small-{kind}-{stays}-{s}", lambda a=(kind, stays, s): ours(*a)) for s in SEEDS]
-        for name, risks in runs.items():
-            rows[stays, name] = pd.DataFrame([ranking(challenge("b").labels, risk) for risk in risks]).mean()
-    show("Small training sets, mean of 3 draws", rows)
+        for name in ("lightgbm", "logistic_regression", *kinds):
+            risks = [cached(f"small-{name}-{stays}-{s}", lambda a=(name, stays, s): compute(*a)) for s in DRAWS]
+            rows[stays, name] = pd.DataFrame([scores(challenge("b").labels, risk) for risk in risks]).mean()
+    show("Small training sets from set A, scored on set B; mean of five draws", rows)
+
+
+def few_inputs(kinds):
+    """400 stays of two features that are noise. One covariate sets the risk, at 12% or 60%."""
+
+    def compute(kind, seed):
+        rng, shape = np.random.default_rng([seed, 1]), (10_400, 12, 2)
+        frail, values = rng.random(shape[0]) < 0.5, np.where(rng.random(shape) < 0.5, np.nan, rng.normal(size=shape))
+        labels = rng.random(shape[0]) < expit(np.where(frail, 0.4, -2.0))
+        cohort = Cohort.from_arrays(values, labels=labels, static={"frail": frail * 1.0})
+        train, test = cohort.select(range(400)), cohort.select(range(400, shape[0]))
+        risk = trained("few", kind, train, seed, RISK_ONLY).predict(test)["risk"].to_numpy()
+        return scores(test.labels, risk) | {"risk of the 12% group": risk[~frail[400:]].mean()}
+
+    runs = {kind: [cached(f"few-{kind}-{s}", lambda a=(kind, s): compute(*a)) for s in DRAWS] for kind in kinds}
+    show("One covariate; mean of five draws", {kind: pd.DataFrame(found).mean() for kind, found in runs.items()})
 
 
 def forecast(kinds):
@@ -109,6 +121,6 @@ def forecast(kinds):
 
 
 if __name__ == "__main__":
-    tables = {"fit": default_fit, "svi": stock_svi, "small": small_cohorts, "forecast": forecast}
+    tables = {"folds": folds, "sets": sets, "small": small_cohorts, "few": few_inputs, "forecast": forecast}
     for table in sys.argv[1:2] or tables:
         tables[table](sys.argv[2:] or list(MODELS))

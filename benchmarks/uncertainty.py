@@ -1,4 +1,4 @@
-"""Intervals against the simulator's truth: of the risk, and of a stay's 12-hour mean."""
+"""Intervals against the simulator's truth: of the risk given the record, and of a stay's 12-hour mean."""
 
 import numpy as np
 from harness import MODELS, RISK_ONLY, show, trained
@@ -10,7 +10,7 @@ HOURS = 24
 
 
 def risk_intervals(test):
-    rows, truth = {}, test.truth["risk"]
+    rows, truth = {}, datasets.risk_given_record(test)
     for kind in MODELS:
         for stays in (200, 1000, 4000):
             result = trained(f"simulated{stays}", kind, datasets.simulate(stays, HOURS), settings=RISK_ONLY).predict(
@@ -18,7 +18,7 @@ def risk_intervals(test):
             )
             rows[kind, stays] = {
                 "width": (result["high"] - result["low"]).mean().item(),
-                "holds the true risk": ((result["low"] <= truth) & (truth <= result["high"])).mean().item(),
+                "holds the risk given the record": ((result["low"] <= truth) & (truth <= result["high"])).mean().item(),
                 "error": np.abs(result["risk"] - truth).mean().item(),
             }
     show("90% risk intervals by the number of training stays", rows)

@@ -5,6 +5,7 @@ from pyro_ehr.datasets.challenge2019 import physionet2019
 from pyro_ehr.datasets.download import download_physionet2012, download_physionet2019
 from pyro_ehr.datasets.meds import read_meds, write_meds_predictions
 from pyro_ehr.datasets.mimic import mimic3, mimic4
+from pyro_ehr.datasets.record_risk import risk_given_record
 from pyro_ehr.datasets.simulator import simulate
 from pyro_ehr.datasets.tables import read_table
 
@@ -17,6 +18,7 @@ __all__ = [
     "physionet2019",
     "read_meds",
     "read_table",
+    "risk_given_record",
     "simulate",
     "write_meds_predictions",
 ]

@@ -28,6 +28,11 @@ FEATURES = pd.DataFrame(
     columns=["name", "centre", "spread", "skewed", "loading", "panel"],
 ).set_index("name")
 DRAWS_PER_HOUR = {"vitals": 0.8, "temperature": 0.3, "gas": 0.12, "chemistry": 0.08}
+PANEL_OF_FEATURE = pd.Index(list(DRAWS_PER_HOUR)).get_indexer(FEATURES["panel"])
+TREATMENTS = ["Vasopressor", "Antibiotic"]
+DECAY_PER_TICK = np.exp(-1 / (LENGTH_SCALE * TICKS_PER_HOUR))
+# In the log odds.
+OF_MEAN_SEVERITY, OF_FINAL_SEVERITY = 1.2, 0.9
 
 
 def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
@@ -39,11 +44,11 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
     that is the hour at which its risk is asked for, so every stay has a label.
 
     `cohort.truth` holds `value` (stay, time, feature; hourly means without measurement noise), `risk` (stay),
-    `correlation` (feature, other_feature) and the attribute `length_scale`.
+    `correlation` (feature, other_feature) and the attribute `length_scale`. That risk knows the hidden severity;
+    `risk_given_record` is the one that a model can learn.
     """
-    # Imported late, so that the readers do not pay for them.
+    # Imported late, so that the readers do not pay for it.
     import xarray as xr
-    from scipy.special import expit
 
     if not all(isinstance(size, int | np.integer) and size >= 1 for size in (stays, hours)):
         raise SettingError(f"stays and hours must be integers from 1, not {stays!r} and {hours!r}")
@@ -57,24 +62,22 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
     severity, loading = processes[..., 0], FEATURES["loading"].to_numpy(np.float32)
     latent = severity[..., None] * loading + processes[..., 1:] * np.sqrt(1 - loading**2)
 
-    rates = np.exp(0.3 * severity[..., None]) * np.array(list(DRAWS_PER_HOUR.values()), np.float32) / TICKS_PER_HOUR
+    rates = sampling_chances(severity)
     drawn = (rng.random(rates.shape, np.float32) < rates) & under_observation[..., None]
-    panel = pd.Index(list(DRAWS_PER_HOUR)).get_indexer(FEATURES["panel"])
-    stay, tick, feature = cells = np.nonzero(drawn[..., panel])
+    stay, tick, feature = cells = np.nonzero(drawn[..., PANEL_OF_FEATURE])
     time = (tick + 1 - 0.9 * rng.random((stays, ticks))[stay, tick]) / TICKS_PER_HOUR
     value = _in_units(latent[cells] + NOISE * rng.standard_normal(len(stay)), feature)
     measurements = Events.checked(list(FEATURES.index), ids, stay, time, feature, value)
 
-    chance = expit(severity[..., None] * [2.0, 0.5] - [5.0, 4.0])
+    chance = treatment_chances(severity)
     stay, tick, drug = np.nonzero((rng.random(chance.shape) < chance) & under_observation[..., None])
-    names = ["Vasopressor", "Antibiotic"]
-    treatments = Events.checked(names, ids, stay, (tick + 1) / TICKS_PER_HOUR, drug, np.ones(len(stay)))
+    treatments = Events.checked(TREATMENTS, ids, stay, (tick + 1) / TICKS_PER_HOUR, drug, np.ones(len(stay)))
 
     age = np.clip(rng.normal(64, 15, stays), 18, 95).round()
     unit = rng.choice(["emergency", "medical", "surgical"], stays)
     mean_severity = np.mean(severity, axis=1, where=under_observation)
     final_severity = severity[np.arange(stays), lengths * TICKS_PER_HOUR - 1]
-    risk = expit(-2.3 + 1.2 * mean_severity + 0.9 * final_severity + 0.03 * (age - 64) + 0.5 * (unit == "emergency"))
+    risk = true_risk(OF_MEAN_SEVERITY * mean_severity + OF_FINAL_SEVERITY * final_severity, age, unit)
 
     # A feature at a time, since all their ticks in double precision would be the largest array here.
     by_hour, shares = latent.reshape(stays, hours, TICKS_PER_HOUR, -1), np.full(TICKS_PER_HOUR, 1 / TICKS_PER_HOUR)
@@ -106,13 +109,31 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
     return replace(cohort, truth=truth)
 
 
+def sampling_chances(severity: np.ndarray) -> np.ndarray:
+    """[..., panel] of being drawn in one tick."""
+    return np.exp(0.3 * severity[..., None]) * np.array(list(DRAWS_PER_HOUR.values()), np.float32) / TICKS_PER_HOUR
+
+
+def treatment_chances(severity: np.ndarray) -> np.ndarray:
+    """[..., treatment] of being given in one tick."""
+    return _expit(severity[..., None] * [2.0, 0.5] - [5.0, 4.0])
+
+
+def true_risk(of_severity: np.ndarray, age: np.ndarray, admission: np.ndarray) -> np.ndarray:
+    """From the severity's part of the log odds, and the covariates."""
+    return _expit(-2.3 + of_severity + 0.03 * (age - 64) + 0.5 * (admission == "emergency"))
+
+
+def _expit(log_odds: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-log_odds))
+
+
 def _ornstein_uhlenbeck(rng: np.random.Generator, shape: tuple[int, int, int]) -> np.ndarray:
     """Stationary paths of unit variance along axis 1."""
-    decay = np.exp(-1 / (LENGTH_SCALE * TICKS_PER_HOUR))
     paths = rng.standard_normal(shape, np.float32)
-    paths[:, 1:] *= np.sqrt(1 - decay**2)
+    paths[:, 1:] *= np.sqrt(1 - DECAY_PER_TICK**2)
     for tick in range(1, shape[1]):
-        paths[:, tick] += np.float32(decay) * paths[:, tick - 1]
+        paths[:, tick] += np.float32(DECAY_PER_TICK) * paths[:, tick - 1]
     return paths
 
 

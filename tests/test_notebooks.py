@@ -29,6 +29,7 @@ assert overconfident < 0.6 and 0.83 < default < 0.95
     "4-calibration": """
 assert comparison.loc["brier", "high"] < 0 < comparison.loc["net_benefit", "low"]
 assert abs(evaluation.risk_scores(after, test, resamples=0).loc["calibration_intercept", "estimate"]) < 0.3
+assert held.mean() > 0.8
 """,
     "5-changing-the-model": """
 assert abs(early - own_head.trajectory(test)["risk"]).max() < 1e-4

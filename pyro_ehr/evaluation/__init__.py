@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         plot_error_against_uncertainty,
         plot_pit,
     )
-    from pyro_ehr.evaluation.plots.model import plot_attention, plot_correlation, plot_history
+    from pyro_ehr.evaluation.plots.model import plot_attention, plot_correlation, plot_effect, plot_history
     from pyro_ehr.evaluation.plots.risk import (
         plot_decision_curve,
         plot_precision_recall,
@@ -43,6 +43,7 @@ __all__ = [
     "plot_correlation",
     "plot_coverage",
     "plot_decision_curve",
+    "plot_effect",
     "plot_error_against_uncertainty",
     "plot_history",
     "plot_mean_trajectory",

@@ -108,7 +108,10 @@ def check_outcomes(
 
     def chosen(batch: Batch, count: int, guided: bool) -> NDArray:
         rows = risk.expert_draws(pair, batch, guided)[0][:, 0]
-        drawn = (pair.core.additive.drawn(rows) if pair.core.additive else rows.flatten(1)).float().cpu().numpy()
+        if additive := pair.core.additive:
+            # `drawn` widens a posterior for what the experts share. The prior is the model's own, as in `Predictive`.
+            rows = additive.drawn(rows) if guided else additive.centre(rows)
+        drawn = rows.flatten(1).float().cpu().numpy()
         return drawn[:, np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)]
 
     posterior, prior = np.empty((len(grid), draws)), np.empty((len(grid), prior_draws))
@@ -128,8 +131,9 @@ def check_outcomes(
     return {name: _group(variables, "case", {"case": np.asarray(stays)}) for name, variables in groups.items()}
 
 
-def as_tree(measurements: Groups, outcomes: Groups) -> xr.DataTree:
-    return xr.DataTree.from_dict({name: group.merge(outcomes.get(name, {})) for name, group in measurements.items()})
+def as_tree(*parts: Groups) -> xr.DataTree:
+    """The first part has all the groups."""
+    return xr.DataTree.from_dict({name: xr.merge([part[name] for part in parts if name in part]) for name in parts[0]})
 
 
 def _prior_measurements(pair: Pair, grid: Grid, hidden: Hidden, draws: int, seed: int) -> NDArray[np.float32]:

@@ -14,6 +14,8 @@ from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.schema import default_step
 from pyro_ehr.data.splits import fold_numbers
 from pyro_ehr.errors import DataError, SettingError
+from pyro_ehr.inference.checks import as_tree
+from pyro_ehr.inference.parameters import by_fold
 from pyro_ehr.inference.posterior import Posterior, stay_ids
 from pyro_ehr.inference.results import Results
 
@@ -77,14 +79,18 @@ def _mean(datasets: list[xr.Dataset]) -> xr.Dataset:
     return xr.concat(datasets, "fold", join="outer").mean("fold") if datasets[0] else datasets[0]
 
 
+def _along(group: xr.Dataset, dim: str) -> xr.Dataset:
+    return group[[name for name, variable in group.items() if dim in variable.dims]]
+
+
 def _joined_checks(trees: list[xr.DataTree], grid: Grid) -> xr.DataTree:
     groups = {}
     for name in trees[0].children:
         parts = [tree[name].to_dataset() for tree in trees]
         # A larger fold may have fewer prior draws.
-        cells = xr.concat([part.drop_dims("case", errors="ignore") for part in parts], "cell", join="inner")
+        cells = xr.concat([_along(part, "cell") for part in parts], "cell", join="inner")
         groups[name] = cells.assign_coords(cell=np.arange(cells.sizes["cell"]))
-        if cases := [part.drop_dims("cell") for part in parts if "case" in part.dims]:
+        if cases := [_along(part, "case") for part in parts if "case" in part.dims]:
             groups[name] = groups[name].merge(xr.concat(cases, "case", join="inner"))
     # Errors are in units of the whole cohort's spread, not of each fold's.
     feature = pd.Index(grid.schema.features).get_indexer(groups["constant_data"]["feature"].to_numpy())
@@ -92,4 +98,4 @@ def _joined_checks(trees: list[xr.DataTree], grid: Grid) -> xr.DataTree:
     groups["constant_data"] = groups["constant_data"].assign(
         feature_mean=("cell", mean[feature]), feature_sd=("cell", spread[feature])
     )
-    return xr.DataTree.from_dict(groups)
+    return as_tree(groups, by_fold(trees))

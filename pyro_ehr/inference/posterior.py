@@ -22,7 +22,7 @@ from pyro_ehr.data.time import TOLERANCE, Duration, step_index, to_hours
 from pyro_ehr.data.training_stays import require_unseen
 from pyro_ehr.errors import LimitError, SettingError
 from pyro_ehr.files import PathLike
-from pyro_ehr.inference import checks, imputation, risk, storage
+from pyro_ehr.inference import checks, imputation, parameters, risk, storage
 from pyro_ehr.inference.calibration import Calibration, require_both_outcomes
 from pyro_ehr.inference.monitor import Monitor
 from pyro_ehr.inference.pair import Program
@@ -135,7 +135,7 @@ class Posterior:
         seed: int = 0,
         max_gb: float = MAX_GB,
     ) -> xr.DataTree:
-        """Replicates of hidden measurements and of the outcomes, for ArviZ and for `evaluation`.
+        """Replicates of hidden measurements and of the outcomes, with the `parameters`, for ArviZ and for `evaluation`.
 
         Args:
             hold_out: the share of each stay's sampling "times", "cells", "blocks" or "features" to `hide`.
@@ -172,7 +172,19 @@ class Posterior:
         if core.predicts_risk and cohort.labels.count():
             cases, calibration = cohort.select(cohort.labels.notna()), self.calibrations["risk"]
             outcomes = checks.check_outcomes(self._pair, core.grid(cases), cases.stays, calibration, *counts, seed)
-        return checks.as_tree(measurements, outcomes)
+        return checks.as_tree(measurements, outcomes, parameters.drawn(self._pair, cohort, draws))
+
+    def parameters(self, cohort: Cohort, draws: int = 1000) -> xr.DataTree:
+        """The model's parameters as ArviZ's `posterior` group, over (chain, draw, ...); those that it has.
+
+        Of the additive expert, in log odds: `effect` (contrast) and `effect_curve` (curve, point), the change when an
+        input holds one value rather than the typical one; and `relevance` (source), the standard deviation of an
+        input's contribution over the stays of `cohort`. Of MGP-MS's GP, as points that every draw repeats:
+        `length_scale` (component) in hours, `correlation` (pair), and `noise` (series) in standard deviations.
+        `constant_data` has the curves' `held` and `typical` values, and their `unit`.
+        """
+        draws = whole_number("draws", draws, 1)
+        return checks.as_tree(parameters.drawn(self._pair, self.schema.conform(cohort)[0], draws))
 
     def assess(self, cohort: Cohort, examples: Iterable[Any] = (), draws: int = 100, seed: int = 0) -> Results:
         """Everything that `evaluation.report` shows. `examples` names stays to show one by one."""

@@ -72,6 +72,24 @@ def test_summaries_are_in_the_users_units_and_ids(assessed):
     assert values[(assessed.checks["observed_data"]["feature"] == "HR").to_numpy()].mean() == pytest.approx(85, abs=10)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["relevance", "effect", "effect_curve", "length_scale", "noise", "correlation"])
+def test_parameters_have_summaries_and_forests(assessed, name):
+    if assessed.model == "VRNN" and name in ("length_scale", "noise", "correlation"):
+        assert name not in assessed.checks["posterior"]
+        return
+    table = azs.summary(assessed.checks, var_names=name, kind="stats", round_to="none")
+    assert np.isfinite(table.to_numpy(float)).all()
+    assert any("Lactate" in row for row in table.index) or name == "length_scale"
+    if name != "effect_curve":
+        assert len(curves(azp.plot_forest(assessed.checks, var_names=name))) >= len(table)
+
+
+def test_several_parameters_share_a_summary(assessed):
+    table = azs.summary(assessed.checks, var_names=["relevance", "effect", "effect_curve", "risk"], kind="stats")
+    assert "relevance[Age]" in table.index
+
+
 def test_the_tree_survives_netcdf(checks, tmp_path):
     checks.to_netcdf(tmp_path / "checks.nc", engine="h5netcdf")
     loaded = xr.load_datatree(tmp_path / "checks.nc", engine="h5netcdf")

@@ -5,9 +5,11 @@ from io import BytesIO
 
 import numpy as np
 import pytest
+import xarray as xr
 from matplotlib import pyplot
 from matplotlib.figure import Figure
-from scipy.stats import binom
+from scipy.special import expit, logit
+from scipy.stats import binom, norm
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from pyro_ehr import Cohort, evaluation
@@ -131,6 +133,34 @@ def test_heat_maps_keep_features_on_their_rows(results):
     assert [tick.get_text() for tick in top.get_yticklabels()][:2] == ["a$b$", "<b>"]
 
 
+@pytest.fixture
+def straight_effect():
+    """A slope in the log odds that is Normal(0.1, 0.02) for each unit above 37."""
+    values, slopes = np.linspace(34.5, 40.5, 7), norm.ppf((np.arange(2000) + 0.5) / 2000, 0.1, 0.02)
+    curve = xr.Dataset({"effect_curve": (("chain", "draw", "point"), np.outer(slopes, values - 37)[None])})
+    constants = xr.Dataset({"held": ("point", values), "typical": 37.0, "unit": "°C", "event_rate": 0.2})
+    groups = {"posterior": curve, "constant_data": constants}
+    return xr.DataTree.from_dict({name: group.expand_dims(curve=["a$b$"]) for name, group in groups.items()})
+
+
+@pytest.mark.parametrize(("baseline", "at_typical"), [(None, 0.2), (0.05, 0.05)])
+def test_an_effect_is_drawn_as_a_risk_in_the_users_units(straight_effect, ax, baseline, at_typical):
+    values, risks = line(evaluation.plot_effect(straight_effect, "a$b$", baseline=baseline, ax=ax), "Model")
+    np.testing.assert_allclose(risks, expit(logit(at_typical) + 0.1 * (values - 37)))
+    band = ax.collections[0].get_paths()[0].vertices
+    expected = expit(logit(at_typical) + 3.5 * np.array(norm.interval(0.9, 0.1, 0.02)))
+    np.testing.assert_allclose(np.unique(band[band[:, 0] == 40.5, 1]), expected, atol=1e-4)
+    assert (ax.get_xlabel(), ax.xaxis.label.get_parse_math()) == ("a$b$ (°C)", False)
+    assert ax.get_ylim()[0] == 0 and ax.get_ylim()[1] > expected[1]
+
+
+def test_an_effect_needs_a_known_name_and_a_possible_baseline(straight_effect):
+    with pytest.raises(SettingError, match=r"choose from \['a"):
+        evaluation.plot_effect(straight_effect, "Pulse")
+    with pytest.raises(SettingError, match="between 0 and 1"):
+        evaluation.plot_effect(straight_effect, "a$b$", baseline=20)
+
+
 def test_history_has_axes_for_each_stage_and_lines_for_each_fold(results):
     folds = results.history.loc[results.history.index.repeat(2)].assign(fold=[1, 2] * 6)
     first, second = evaluation.plot_history(folds, figure=Figure())
@@ -159,6 +189,7 @@ def test_long_names_stay_apart():
         (lambda r: evaluation.plot_stay(r.examples, 0, features=["Nope"]), SettingError, "Nope"),
         (lambda r: evaluation.plot_stay(r.risk, 0), DataError, "imputation"),
         (lambda r: evaluation.plot_roc(r.risk, r.cohort.with_labels([0] * 300)), DataError, "every label is 0"),
+        (lambda r: evaluation.plot_effect(r.checks, "HR"), DataError, "additive expert"),
         (lambda r: evaluation.plot_history(r.history.iloc[:0]), DataError, "SVI"),
         (lambda r: evaluation.plot_attention(r.diagnostics[["correlation"]]), DataError, "no attention"),
         (lambda r: evaluation.plot_scores_by_hour(r.history, "accuracy"), SettingError, "auroc"),

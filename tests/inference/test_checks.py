@@ -29,13 +29,14 @@ def without_hidden(cohort, tree, step):
 
 def test_the_tree_is_in_the_users_units_and_ids(posterior, tmp_path):
     tree, step = posterior.posterior_predictive(TEST, 0.3, draws=20), posterior.schema.step
+    parameters = posterior.parameters(TEST, 1)
     assert {name: set(group.data_vars) for name, group in tree.children.items()} == {
-        "posterior": {"imputation", "risk"},
+        "posterior": {"imputation", "risk", *parameters["posterior"].data_vars},
         "posterior_predictive": {"measurement", "outcome"},
         "prior_predictive": {"measurement", "outcome"},
         "log_likelihood": {"measurement", "outcome"},
         "observed_data": {"measurement", "outcome"},
-        "constant_data": {"hours_since_last", "feature_mean", "feature_sd"},
+        "constant_data": {"hours_since_last", "feature_mean", "feature_sd", *parameters["constant_data"].data_vars},
     }
     hidden, means = hidden_cells(tree), TEST.to_frame()["value"].groupby(by_cell(TEST, step)).mean()
     np.testing.assert_allclose(hidden, means[hidden.index])

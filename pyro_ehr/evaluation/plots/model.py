@@ -6,14 +6,19 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from scipy.special import expit, logit
 
-from pyro_ehr.errors import DataError
+from pyro_ehr.arguments import tails
+from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.evaluation.plots.style import (
+    BAND,
     BLUE,
+    REFERENCE,
     SIZE,
     TIME,
     VERMILLION,
     add_legend,
+    as_percent,
     literal,
     name_ticks,
     prepared,
@@ -22,6 +27,54 @@ from pyro_ehr.evaluation.plots.style import (
 )
 
 LOSSES = {"train_loss": ("Training", BLUE, "-"), "validation_loss": ("Validation", VERMILLION, "--")}
+
+
+def plot_effect(
+    parameters: xr.DataTree,
+    name: str,
+    *,
+    baseline: float | None = None,
+    interval: float = 0.9,
+    label: str = "Model",
+    color: str = BLUE,
+    ax: Axes | None = None,
+) -> Axes:
+    """The risk as a feature or a numeric covariate holds each value, from `Posterior.parameters` or the checks.
+
+    It is for a patient whose risk at the typical value is `baseline`, by default the training stays' event rate. After
+    cross-validation each fold has a line and a band.
+    """
+    group = parameters.children.get("posterior") if isinstance(parameters, xr.DataTree) else None
+    if group is None or "effect_curve" not in group.data_vars:
+        raise DataError(
+            "expected the `parameters` or `posterior_predictive` of a model with a Bayesian additive expert"
+        )
+    names, ends = group.indexes["curve"].tolist(), tails(interval)
+    if name not in names:
+        raise SettingError(f"there is no curve for {name!r}; choose from {names}")
+    constants = parameters["constant_data"].to_dataset()[["held", "typical", "unit", "event_rate"]]
+    curve = constants.assign(change=group.to_dataset()["effect_curve"]).sel(curve=name)
+    baseline = curve["event_rate"].mean().item() if baseline is None else baseline
+    if not 0 < baseline < 1:
+        raise SettingError(f"baseline must be a risk between 0 and 1, not {baseline!r}")
+    folds = [curve.sel(fold=fold) for fold in curve["fold"]] if "fold" in curve.dims else [curve]
+    ax = prepared(ax, "", "Risk")
+    for fold in folds:
+        # At the typical value there is no change, and so no doubt of it.
+        values = np.append(fold["held"], fold["typical"])
+        changes = np.append(fold["change"].quantile([0.5, *ends], ["chain", "draw"]), np.zeros((3, 1)), 1)
+        middle, low, high = expit(logit(baseline) + changes[:, values.argsort()])
+        ax.plot(np.sort(values), middle, color=color, label=label)
+        ax.fill_between(np.sort(values), low, high, color=color, **BAND | {"alpha": BAND["alpha"] / len(folds) ** 0.5})
+    ax.axhline(baseline, label="At the typical value", **REFERENCE)
+    (text, unit), style = literal([name, folds[0]["unit"].item()])
+    ax.set_xlabel(f"{text} ({unit})" if unit else text, **style)
+    ax.update_datalim([(values[0], 0)])
+    ax.autoscale(axis="y")
+    ax.set_ylim(bottom=0, auto=None)
+    as_percent(ax.yaxis)
+    add_legend(ax)
+    return ax
 
 
 def plot_correlation(diagnostics: xr.Dataset | xr.DataArray, *, ax: Axes | None = None) -> Axes:

@@ -109,7 +109,7 @@ def check_outcomes(
     def chosen(batch: Batch, count: int, guided: bool) -> NDArray:
         rows = risk.expert_draws(pair, batch, guided)[0][:, 0]
         if additive := pair.core.additive:
-            # `drawn` widens a posterior for what the experts share. The prior is the model's own, as in `Predictive`.
+            # `drawn` widens a posterior for the model's misfit. The prior is the model's own, as in `Predictive`.
             rows = additive.drawn(rows) if guided else additive.centre(rows)
         drawn = rows.flatten(1).float().cpu().numpy()
         return drawn[:, np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)]

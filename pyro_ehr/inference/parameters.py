@@ -215,9 +215,9 @@ def _of_gp(model: Model) -> xr.Dataset:
     names = np.array(model.schema.features)[learned]
     first, second = np.triu_indices(len(learned), 1)
     # A user's kernel may be a sum or a product of several, or have no length scale.
-    kernels = [kernel for kernel in gp.time_kernels.modules() if getattr(kernel, "has_lengthscale", False)]
+    hours = [scale.item() for k in gp.time_kernels.modules() if (scale := getattr(k, "lengthscale", None)) is not None]
     variables = {
-        "length_scale": ("component", np.arange(len(kernels)) + 1, np.array([k.lengthscale.item() for k in kernels])),
+        "length_scale": ("component", np.arange(len(hours)) + 1, np.array(hours)),
         "noise": ("series", names, gp.likelihood.noise.sqrt().cpu().numpy()[learned]),
         "correlation": (
             "pair",

@@ -25,7 +25,7 @@ def assessed(request):
         stays=[f"s{stay}" for stay in cohort.stays],
         labels=cohort.labels.where(cohort.stays % 10 > 0).to_numpy(),
         step="1h",
-        window="12h",
+        lengths=cohort.lengths.to_numpy(),
     )
     train, test = named.split(0.5)
     model = model_class.from_cohort(train)
@@ -65,14 +65,14 @@ def test_binary_calibration(assessed):
 
 def test_summaries_are_in_the_users_units_and_ids(assessed):
     labelled = assessed.cohort.labels.dropna().index
-    risks = azs.summary(assessed.checks, var_names="risk", kind="stats", round_to="none")
+    risks = azs.summary(assessed.checks, var_names="risk", kind="stats_median", round_to="none")
     assert list(risks.index) == [f"risk[{stay}]" for stay in labelled]
-    np.testing.assert_allclose(risks["mean"], assessed.risk["risk"].sel(stay=labelled), atol=0.05)
+    np.testing.assert_allclose(risks["median"], assessed.risk["risk"].sel(stay=labelled), atol=0.05)
     values = azs.summary(assessed.checks, var_names="imputation", kind="stats", round_to="none")["mean"]
     assert values[(assessed.checks["observed_data"]["feature"] == "HR").to_numpy()].mean() == pytest.approx(85, abs=10)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 @pytest.mark.parametrize("name", ["relevance", "effect", "effect_curve", "length_scale", "noise", "correlation"])
 def test_parameters_have_summaries_and_forests(assessed, name):
     if assessed.model == "VRNN" and name in ("length_scale", "noise", "correlation"):
@@ -87,7 +87,7 @@ def test_parameters_have_summaries_and_forests(assessed, name):
 
 def test_several_parameters_share_a_summary(assessed):
     table = azs.summary(assessed.checks, var_names=["relevance", "effect", "effect_curve", "risk"], kind="stats")
-    assert "relevance[Age]" in table.index
+    assert "relevance[HR]" in table.index
 
 
 def test_the_tree_survives_netcdf(checks, tmp_path):

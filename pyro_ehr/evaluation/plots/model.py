@@ -62,7 +62,7 @@ def plot_effect(
     for fold in folds:
         # At the typical value there is no change, and so no doubt of it.
         values = np.append(fold["held"], fold["typical"])
-        changes = np.append(fold["change"].quantile([0.5, *ends], ["chain", "draw"]), np.zeros((3, 1)), 1)
+        changes = np.c_[fold["change"].quantile([0.5, *ends], ["chain", "draw"]), np.zeros(3)]
         middle, low, high = expit(logit(baseline) + changes[:, values.argsort()])
         ax.plot(np.sort(values), middle, color=color, label=label)
         ax.fill_between(np.sort(values), low, high, color=color, **BAND | {"alpha": BAND["alpha"] / len(folds) ** 0.5})

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import tabular
 from harness import MODELS, RISK_ONLY, by_svi, cached, challenge, ranking, show, trained
-from scipy.special import expit
+from scipy.special import expit, logit
+from sklearn.linear_model import LogisticRegression
 
 from pyro_ehr import Cohort, evaluation
 from pyro_ehr.data.splits import fold_numbers
@@ -18,7 +19,7 @@ DRAWS, HOURS, FOLDS = range(5), (4, 12, 24, 48), 5
 
 
 def scores(labels, risk):
-    slope = evaluation.risk_scores(np.asarray(risk), labels.to_numpy(), resamples=2).loc["calibration_slope", "estimate"]
+    slope = LogisticRegression(C=np.inf).fit(logit(np.asarray(risk))[:, None], labels).coef_.item()
     return ranking(labels, risk) | {"slope": slope, "mean risk less the rate": risk.mean() - labels.mean()}
 
 
@@ -44,7 +45,9 @@ def folds(kinds):
     parts = [
         pd.concat(
             [
-                pd.DataFrame(cached(f"fold{number}-{kind}", lambda a=(kind, number): fold_risks(*a)), fold(number)[1].stays)
+                pd.DataFrame(
+                    cached(f"fold{number}-{kind}", lambda a=(kind, number): fold_risks(*a)), fold(number)[1].stays
+                )
                 for kind in ["LightGBM", *kinds]
             ],
             axis=1,

@@ -10,9 +10,11 @@ from scipy.special import expit, log_expit, logit, ndtri, softmax
 from pyro_ehr.data import Cohort
 from pyro_ehr.errors import DataError
 
-# The scale of a Student-t prior on the log slope and on the shift. A few events leave the risks nearly as they are,
-# and its heavy tails still let clear evidence move them far.
-SHRINKAGE = 0.15
+# The scales of Student-t priors on the log slope and on the shift. A few events leave the risks nearly as they are,
+# and the heavy tails still let clear evidence move them far.
+FOR_NEW_STAYS = np.array([0.15, 0.15])
+# The training stays are all that is known of the event rate, so nothing holds the shift back.
+FOR_TRAINING_STAYS = np.array([0.25, 2.0])
 # The prior standard deviation of the log odds of the network's share.
 SHARE_SPREAD = 0.5
 
@@ -48,21 +50,24 @@ class Calibration:
         return self(log_odds) + self.shift_spread * shift + self.slope_spread * tilt * (log_odds - self.centre)
 
     @classmethod
-    def learn(cls, log_odds: NDArray, labels: NDArray, weights: NDArray) -> "Calibration":
+    def learn(
+        cls, log_odds: NDArray, labels: NDArray, weights: NDArray, prior: NDArray = FOR_NEW_STAYS
+    ) -> "Calibration":
         """The most probable map, for flat arrays. The `weights` of one stay's rows should add up to about 1."""
-        return _most_probable(log_odds, labels, weights)[0]
+        return _most_probable(log_odds, labels, weights, prior)[0]
 
 
 def learn_share(additive: NDArray, network: NDArray, labels: NDArray, expected: float) -> float:
     """The posterior mean of the network's share of the log odds, given each expert's for stays that it never saw."""
     shares = expit(logit(expected) + SHARE_SPREAD * (scores := np.linspace(-4, 4, 17)))
     costs = [
-        _most_probable(additive + share * (network - additive), labels, np.ones(len(labels)))[1] for share in shares
+        _most_probable(additive + share * (network - additive), labels, np.ones(len(labels)), FOR_TRAINING_STAYS)[1]
+        for share in shares
     ]
     return float(softmax(-np.array(costs) - scores**2 / 2) @ shares)
 
 
-def _most_probable(log_odds: NDArray, labels: NDArray, weights: NDArray) -> tuple[Calibration, float]:
+def _most_probable(log_odds: NDArray, labels: NDArray, weights: NDArray, prior: NDArray) -> tuple[Calibration, float]:
     """The map, and minus its log posterior density."""
     # Around the information-weighted centre, slope and shift are nearly independent.
     centre = np.average(log_odds, weights=weights * expit(log_odds) * expit(-log_odds) + 1e-12)
@@ -71,11 +76,11 @@ def _most_probable(log_odds: NDArray, labels: NDArray, weights: NDArray) -> tupl
         return np.exp(parameters[0]) * (log_odds - centre) + centre + parameters[1]
 
     def cost(parameters: NDArray) -> float:
-        penalty = 2 * np.log1p((parameters / SHRINKAGE) ** 2 / 3).sum()
+        penalty = 2 * np.log1p((parameters / prior) ** 2 / 3).sum()
         return penalty - weights @ log_expit(mapped(parameters) * (2 * labels - 1))
 
     best = minimize(cost, np.zeros(2), method="L-BFGS-B", bounds=[(-4, 4), (-20, 20)])
     slope, information = np.exp(best.x[0]), weights * expit(mapped(best.x)) * expit(-mapped(best.x))
     of_data = np.array([information @ (slope * (log_odds - centre)) ** 2, information.sum()])
-    spreads = (of_data + 4 / (3 * SHRINKAGE**2 + best.x**2)) ** -0.5 * [slope, 1]
+    spreads = (of_data + 4 / (3 * prior**2 + best.x**2)) ** -0.5 * [slope, 1]
     return Calibration(*map(float, (slope, centre * (1 - slope) + best.x[1], centre, *spreads))), best.fun

@@ -14,7 +14,7 @@ from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.splits import fold_numbers
 from pyro_ehr.inference import risk
-from pyro_ehr.inference.calibration import Calibration, learn_share
+from pyro_ehr.inference.calibration import FOR_TRAINING_STAYS, Calibration, learn_share
 from pyro_ehr.inference.laplace import Laplace
 from pyro_ehr.inference.objective import Objective
 from pyro_ehr.inference.outline import user_functions
@@ -92,13 +92,17 @@ class Experts:
         if len(np.unique(labels[checked])) < 2:
             return None
         rows = np.concatenate([risk.by_expert(self.pair, grid) for grid in self.grids])
-        log_odds, labels = np.mean(rows[checked, :members], 1, where=unseen[checked]), labels[checked]
+        log_odds = np.mean(rows[checked, :members], 1, where=unseen[checked])
         if self.additive:
-            additive = self.laplace.out_of_fold(np.where(np.isin(folds, folds[checked]), folds, -1))[checked]
-            share = learn_share(additive, log_odds, labels, self.additive.expected_share)
+            additive = self.laplace.out_of_fold(folds)
+            share = learn_share(additive[checked], log_odds, labels[checked], self.additive.expected_share)
             self.additive.share.fill_(share)
-            log_odds = additive + share * (log_odds - additive)
-        return Calibration.learn(log_odds, labels, np.ones(len(labels)))
+            # Where every member has seen a stay, the network's usual score at that additive one stands in.
+            line = np.c_[additive, np.ones(len(additive))]
+            network = line @ np.linalg.lstsq(line[checked], log_odds)[0]
+            network[checked], checked = log_odds, ~np.isnan(additive)
+            log_odds = (additive + share * (network - additive))[checked]
+        return Calibration.learn(log_odds, labels[checked], np.ones(len(log_odds)), FOR_TRAINING_STAYS)
 
 
 def _solvable(pair: Pair, probe: Batch) -> Additive | None:

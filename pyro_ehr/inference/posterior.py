@@ -29,6 +29,7 @@ from pyro_ehr.inference.pair import Program
 from pyro_ehr.inference.record import Record, as_names
 from pyro_ehr.inference.results import Results
 from pyro_ehr.inference.snapshot import Snapshot
+from pyro_ehr.models.additive import Additive
 
 HISTORY = ["stage", "epoch", "train_loss", "validation_loss", "seconds"]
 MAX_GB = 4.0
@@ -93,6 +94,16 @@ class Posterior:
     ) -> xr.Dataset:
         """As `predict`, with risk, low and high over (stay, time), NaN after `hour`. Time t uses nothing later."""
         return self._trajectory(self._conformed(cohort, past_window), interval, max_gb)
+
+    def by_expert(self, cohort: Cohort) -> xr.Dataset:
+        """What each expert alone makes of `predict`'s risk: risk over (expert, stay), not recalibrated, and its share."""
+        cohort, additive = self._conformed(cohort).cohort, self._pair.core.additive
+        if not isinstance(additive, Additive):
+            raise SettingError("this model has no additive expert to tell apart; `predict` gives its risk")
+        rows, share = risk.by_expert(self._pair, self._pair.core.grid(cohort)), additive.share.item()
+        risks = ("expert", "stay"), expit([rows[:, :-1].mean(1), rows[:, -1]])
+        coords = {"expert": ["network", "additive"], "stay": cohort.stays}
+        return xr.Dataset({"risk": risks, "share": ("expert", [share, 1 - share])}, coords)
 
     def seen(self, cohort: Cohort) -> pd.Series:
         """By stay, whether the model was trained on it or its patient. A loaded model knows only its whole cohort."""

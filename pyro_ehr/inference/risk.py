@@ -40,8 +40,9 @@ def band(pair: Pair, batch: Batch, interval: float) -> tuple[NDArray[np.float64]
         raise TrainingError("the model gives risks that are not finite; its training has diverged")
     if not isinstance(additive, Additive):
         return summarise((additive.drawn(rows) if additive else rows.flatten(2)).float().cpu().numpy(), interval), state
-    mean, spread = (part.cpu().numpy() for part in additive.moments(rows))
-    return mean + spread * np.array([0, *ndtri(tails(interval))])[:, None, None], state
+    risk, mean, spread = (part.double().cpu().numpy() for part in additive.moments(rows))
+    low, high = (mean + spread * score for score in ndtri(tails(interval)))
+    return np.array([risk, np.minimum(low, risk), np.maximum(high, risk)]).clip(-MOST_LOG_ODDS, MOST_LOG_ODDS), state
 
 
 def by_expert(pair: Pair, grid: Grid) -> NDArray[np.float64]:

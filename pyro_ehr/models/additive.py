@@ -38,7 +38,7 @@ class Additive(nn.Module):
     MEAN_GAIN = 40.0
     # A posterior takes the model's form for granted. Against known risks on real records, the log odds were also off by
     # about this share of their distance from the event rate's, however many stays there were.
-    MISFIT = 0.29
+    MISFIT = 0.27
     base: Tensor
     groups: Tensor
     strengths: Tensor
@@ -88,7 +88,7 @@ class Additive(nn.Module):
         events = schema.labelled * min(schema.event_rate, 1 - schema.event_rate)
         self.base_log_odds = float(logit(schema.event_rate))
         # A network needs more events than this expert does.
-        self.expected_share = 0.55 * events / (events + 30)
+        self.expected_share = 0.52 * events / (events + 25)
         self.register_buffer("share", torch.tensor(self.expected_share))
 
     def forward(self, inputs: Inputs, effects: Tensor) -> Tensor:
@@ -133,20 +133,22 @@ class Additive(nn.Module):
         """The pooled mean of `log_odds` [..., row], whose last row is this expert's."""
         return torch.lerp(log_odds[..., -1], log_odds[..., :-1].mean(-1), self.share)
 
-    def moments(self, log_odds: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of the pooled log odds, from the experts' draws [..., draw, row].
+    def moments(self, log_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From the experts' draws [..., draw, row]: the log odds of the risk, and the mean and spread of their draws.
 
         The experts learn from the same stays, so pooling does not average this one's uncertainty away. The network adds
         its own. Their disagreement and `MISFIT` stand for what the model's form cannot express.
         """
-        own, network, mean = log_odds[..., -1], log_odds[..., :-1].flatten(-2), self.centre(log_odds.mean(-2))
+        own, network, risk = log_odds[..., -1], log_odds[..., :-1].flatten(-2), self.centre(log_odds.mean(-2))
         of_network = network.var(-1, correction=0) + (network.mean(-1) - own.mean(-1)).square()
-        of_form = (self.MISFIT * (mean - self.base_log_odds)).square()
-        return mean, (own.var(-1, correction=0) + self.share**2 * of_network + of_form).sqrt()
+        of_form = (self.MISFIT * (risk - self.base_log_odds)).square()
+        variance = own.var(-1, correction=0) + self.share**2 * of_network + of_form
+        # The calibrated risk is a mean of risks, so the mean of their log odds lies farther out (MacKay, 1992).
+        return risk, risk * (1 + torch.pi / 8 * variance).sqrt(), variance.sqrt()
 
     def drawn(self, log_odds: Tensor) -> Tensor:
         """[..., draw] with those `moments`. They move with this expert's draws, and so together for like stays."""
-        (mean, spread), own = self.moments(log_odds), log_odds[..., -1]
+        (_, mean, spread), own = self.moments(log_odds), log_odds[..., -1]
         scores = (own - own.mean(-1, keepdim=True)) / own.std(-1, correction=0, keepdim=True).clamp(min=1e-6)
         return mean[..., None] + spread[..., None] * scores
 

@@ -46,7 +46,7 @@ class Settings:
     summaries: bool = True
     extremes: bool = True
     additive: Literal[True, False, "point"] = True
-    effect_scale: float = 0.065
+    effect_scale: float = 0.08
     relevance_prior: float = 6.0
     members: int = 1
     feature_dropout: float = 0.3

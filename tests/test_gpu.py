@@ -123,7 +123,7 @@ def test_every_result(kind, method):
 @pytest.mark.parametrize(("trained_on", "opened_on"), [(GPU, "cpu"), ("cpu", GPU)])
 def test_a_saved_model_moves_between_devices(kind, trained_on, opened_on, tmp_path):
     state = torch.cuda.get_rng_state()
-    trained = fit(*build(kind), cohort(), epochs=2, validation=cohort(), device=trained_on, progress=False)
+    trained = fit(*build(kind), cohort(), epochs=2, validation=0.25, device=trained_on, progress=False)
     trained.save(tmp_path / "model")
     opened = load(tmp_path / "model", device=opened_on)
     assert (trained.model.device.type, opened.model.device.type) == (trained_on, opened_on)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Team:
         for tensor in [*module.buffers(), *(module.parameters() if parameters else ())] if self.size > 1 else ():
             dist.broadcast(tensor.detach(), 0)
 
-    def from_first(self, value: object) -> object:
+    def from_first(self, value: T) -> T:
         """The first process's `value`, for machines that share no disk."""
         values = [value]
         if self.size > 1:

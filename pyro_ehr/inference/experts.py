@@ -19,7 +19,6 @@ from pyro_ehr.inference.laplace import Laplace
 from pyro_ehr.inference.objective import Objective
 from pyro_ehr.inference.outline import user_functions
 from pyro_ehr.inference.pair import Pair
-from pyro_ehr.models import Model
 from pyro_ehr.models.additive import Additive
 from pyro_ehr.models.informed_normal import InformedNormal
 from pyro_ehr.models.stages import Stage, offset_stage
@@ -30,10 +29,12 @@ OFFSET_ROUNDS = 3
 ASSUMED = "forward", "sample_prior", "log_prior"
 
 
-def cross_fits(model: Model) -> bool:
-    """Whether the network has members enough to leave folds out, and the recipe allows it."""
-    settings = model.settings
-    return model.predicts_risk and settings.members > 1 and settings.recipe != "paper" and settings.additive != "point"
+def cross_fits(pair: Pair, probe: Batch) -> bool:
+    """Whether members leave folds out. An additive expert that trains by gradient has no scores on unseen stays."""
+    model = pair.core
+    if not model.predicts_risk or model.settings.members == 1 or model.settings.recipe == "paper":
+        return False
+    return model.additive is None or _solvable(pair, probe) is not None
 
 
 class Experts:
@@ -42,11 +43,9 @@ class Experts:
     def __init__(self, objective: Objective, cohorts: list[Cohort], grids: list[Grid], probe: Batch, seed: int) -> None:
         self.objective, self.pair, self.grids, self.seed = objective, objective.pair, grids, seed
         self.folds = [_folds(cohort, seed) for cohort in cohorts]
-        self.additive, self._laplace = _solvable(self.pair, probe), None
-        model = self.pair.core
-        # An expert that trains by gradient on all stays has no scores on unseen ones.
-        self.is_checkable = model.predicts_risk and (self.additive is not None or model.additive is None)
-        if self.is_checkable and cross_fits(model):
+        self.additive = _solvable(self.pair, probe)
+        self._laplace: Laplace | None = None
+        if cross_fits(self.pair, probe):
             grids[0].withheld = self.folds[0]
 
     def plan(self, stages: list[Stage]) -> list[Stage | None]:
@@ -83,7 +82,7 @@ class Experts:
     def weigh(self) -> Calibration | None:
         """Set the network's share, and return the pooled risk's recalibration. None if there are no unseen scores."""
         members, (train, *held_out) = self.pair.core.settings.members, self.grids
-        if not self.is_checkable or (train.withheld is None and not (held_out and self.additive)):
+        if train.withheld is None and not (held_out and self.additive):
             return None
         folds, labels = np.concatenate(self.folds), np.concatenate([grid.labels for grid in self.grids])
         unseen = (folds[:, None] == np.arange(members)) & (train.withheld is not None)
@@ -106,9 +105,8 @@ def _solvable(pair: Pair, probe: Batch) -> Additive | None:
     additive = pair.core.additive
     if not isinstance(additive, Additive) or not all(p.requires_grad for p in additive.parameters()):
         return None
-    if user_functions(additive) or any(
-        getattr(type(additive), name) is not getattr(Additive, name) for name in ASSUMED
-    ):
+    overridden = any(getattr(type(additive), name) is not getattr(Additive, name) for name in ASSUMED)
+    if overridden or user_functions(additive):
         return None
     with pair.evaluating():
         guide, model = (trace.nodes.get("effects") for trace in pair.traces(probe))

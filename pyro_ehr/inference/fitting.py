@@ -54,8 +54,8 @@ def fit(
         epochs: the most epochs of the model's main stage; it also caps the others. By default the model's own plan.
         batch_size: stays in a batch of the main stage; it also caps the others.
         device: by default a GPU where there is one. The model stays there.
-        validation: held-out stays, or the share of `train` to hold out; 0 for none. By default 10 to 15%, unless the
-            cohort is too small to spare them and `epochs` is within the model's plan.
+        validation: held-out stays, or the share of `train` to hold out; 0 for none. By default 10 to 15%, unless
+            `epochs` is within the model's plan and either its members leave folds out or the cohort is small.
         checkpoints: a folder. A fit that finds its checkpoint there goes on from it.
         elbo: by default `TraceMeanField_ELBO` for a subclass of `Guide`, and `Trace_ELBO` for any other guide.
 
@@ -78,17 +78,19 @@ def fit(
     planned = core.stages()
     stages = [_adjusted(stage, epochs, batch_size) for stage in planned]
     longer = any(stage.epochs > plan.epochs for stage, plan in zip(stages, planned, strict=True))
-    # Members that leave folds out recalibrate the risk, so stays are held out only where training must be stopped.
     may_overfit = longer or core.settings.recipe == "paper"
-    validation = 0 if validation is None and cross_fits(core) and not may_overfit else validation
-    train, held_out = _split(train, validation, may_overfit, seed)
-    cohorts = [train] if held_out is None else [train, held_out]
-    grids = list(map(core.grid, cohorts))
+    rest, held_out = _split(train, validation, may_overfit, seed)
 
     pair.modules.to(usable_device(device))
     team = team_on(core.device)
-    probe = core.place(grids[0].batch(np.arange(min(2, len(train)))))
+    first = core.grid(rest.select(rest.stays[:2]))
+    probe = core.place(first.batch(np.arange(len(first))))
     objective = Objective(pair, probe, elbo)
+    # Members that leave folds out recalibrate the risk, so stays are held out only where training must be stopped.
+    if validation is None and not may_overfit and cross_fits(pair, probe):
+        held_out = None
+    cohorts = [train] if held_out is None else [rest, held_out]
+    grids = list(map(core.grid, cohorts))
     experts = Experts(objective, cohorts, grids, probe, seed)
     data = [_fingerprint(grid) for grid in grids if checkpoints is not None]
     options = seed, epochs, batch_size, team.size, type(objective.elbo).__name__, objective.elbo.num_particles
@@ -114,6 +116,10 @@ def fit(
         unfinished = [stage.name if stage else "additive" for stage in plan[state.stage :]]
         warnings.warn(f"fit was interrupted and kept the best weights so far; unfinished: {unfinished}", stacklevel=2)
     calibration = experts.weigh()
+    # GPUs do not add up in one order. After an interrupt, the other processes may be gone.
+    if state.stage == len(plan):
+        team.agree_on(objective)
+        calibration = team.from_first(calibration)
     posterior = Posterior(model, guide)
     posterior.history = pd.DataFrame(state.history, columns=HISTORY)
     if calibration:

@@ -87,6 +87,8 @@ def test_early_stopping_restores_the_best_weights(kind, monkeypatch):
 
 @both_models
 def test_the_validation_loss_judges_the_held_out_labels(kind, monkeypatch):
+    monkeypatch.setattr("pyro_ehr.inference.fitting.require_unseen", lambda *_: None)
+
     def losses(validation):
         model, guide = build(kind, FEW)
         main_stage_alone(model, monkeypatch, patience=2)

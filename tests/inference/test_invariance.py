@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pyro_ehr.inference import Posterior, copula
 
-from .tiny import HOURS, KINDS, TEST, TRAIN, assert_close, build, edited, fitted, simulated, treatments_of
+from .tiny import BAND, HOURS, KINDS, TEST, TRAIN, assert_close, build, edited, fitted, simulated, treatments_of
 
 
 def with_another_future(cohort, hour, rng):
@@ -27,10 +27,10 @@ def with_another_future(cohort, hour, rng):
 
 
 def test_the_future_does_not_reach_the_trajectory(posterior):
-    before = posterior.trajectory(TEST)
-    after = posterior.trajectory(with_another_future(TEST, 8, np.random.default_rng(0)))
+    before = posterior.trajectory(TEST)[BAND]
+    after = posterior.trajectory(with_another_future(TEST, 8, np.random.default_rng(0)))[BAND]
     assert_close(after.sel(time=slice(8)), before.sel(time=slice(8)))
-    assert_close(posterior.trajectory(TEST.until("8h")), before.sel(time=slice(8)))
+    assert_close(posterior.trajectory(TEST.until("8h"))[BAND], before.sel(time=slice(8)))
     assert abs(after["risk"] - before["risk"]).sel(time=12).max() > 1e-3
 
 
@@ -44,13 +44,13 @@ def test_the_future_does_not_reach_the_trajectory(posterior):
 def test_no_future_reaches_the_trajectory(kind, hour, seed, stays):
     posterior, cohort = fitted(kind), TEST.select(sorted(stays))
     other = with_another_future(cohort, hour, np.random.default_rng(seed))
-    assert_close(*(posterior.trajectory(part).sel(time=slice(hour)) for part in (cohort, other)))
+    assert_close(*(posterior.trajectory(part)[BAND].sel(time=slice(hour)) for part in (cohort, other)))
 
 
 def test_the_future_does_not_reach_a_gp_at_own_times():
     posterior = Posterior(*build("mgp", TRAIN, own_times=True, draws=2, kernel="matern32+ou"))
     other = with_another_future(TEST, 8, np.random.default_rng(0))
-    assert_close(*(posterior.trajectory(part).sel(time=slice(8)) for part in (TEST, other)))
+    assert_close(*(posterior.trajectory(part)[BAND].sel(time=slice(8)) for part in (TEST, other)))
 
 
 def results(posterior, cohort):

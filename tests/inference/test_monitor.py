@@ -14,7 +14,7 @@ from pyro_ehr.errors import DataError, LimitError, ModelFileError, SettingError
 from pyro_ehr.inference import Posterior
 from pyro_ehr.inference.monitor import KEPT_STEPS
 
-from .tiny import DEFAULTS, TRAIN, build, edited, fitted, measurement, quick_fit, simulated, treatments_of
+from .tiny import BAND, DEFAULTS, TRAIN, build, edited, fitted, measurement, quick_fit, simulated, treatments_of
 
 
 def busy_stay():
@@ -51,7 +51,7 @@ def replayed(posterior, stay):
 
 
 def assert_matches(found, trajectory, step=-1):
-    np.testing.assert_allclose(found[1:], trajectory.isel(stay=0, time=step).to_dataarray(), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(found[1:], trajectory[BAND].isel(stay=0, time=step).to_dataarray(), atol=1e-4, rtol=0)
 
 
 def assert_follows_the_trajectory(posterior, stay):
@@ -160,7 +160,7 @@ def test_a_changed_model_takes_effect(kind):
     plain = Posterior(model, guide).trajectory(stay)
     weights = torch.full(model.weight_shape, 0.3)
     conditioned = Posterior(pyro.condition(model, {"weights": weights}), guide)
-    assert abs(conditioned.trajectory(stay) - plain)["risk"].max() > 1e-3
+    assert abs(conditioned.trajectory(stay)["risk"] - plain["risk"]).max() > 1e-3
     assert_matches(replayed(conditioned, stay).update(4), conditioned.trajectory(stay))
     monitor = replayed(Posterior(model, guide), stay)
     with pyro.condition(data={"weights": weights}):

@@ -90,7 +90,7 @@ def test_double_precision_by_default(kind, double_by_default, tmp_path):
     assert posterior.forecast(FEW, draws=2)["sample"].notnull().any()
     assert np.isfinite(posterior.monitor().update(2, {"HR": 90})).all()
     posterior.save(tmp_path / "model")
-    assert load(tmp_path / "model").predict(FEW).identical(posterior.predict(FEW))
+    assert load(tmp_path / "model").predict(TEST).identical(posterior.predict(TEST))
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)

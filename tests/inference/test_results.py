@@ -13,7 +13,7 @@ from pyro_ehr.inference import Posterior, copula, imputation, load
 from pyro_ehr.inference.pair import Pair
 from pyro_ehr.inference.risk import summarise
 
-from .tiny import DEFAULTS, HOURS, TEST, TRAIN, assert_close, build, edited, fitted, quick_fit, simulated
+from .tiny import BAND, DEFAULTS, HOURS, TEST, TRAIN, assert_close, build, edited, fitted, quick_fit, simulated
 
 
 def under_observation(result, cohort, step):
@@ -133,7 +133,8 @@ def test_a_stay_may_be_longer_than_any_in_training(posterior, kind):
             posterior.predict(long)
     else:
         assert_all_work(posterior, long)
-        assert_close(posterior.trajectory(long).sel(time=slice(HOURS)), posterior.trajectory(long.until(HOURS)))
+        whole, early = (posterior.trajectory(part)[BAND] for part in (long, long.until(HOURS)))
+        assert_close(whole.sel(time=slice(HOURS)), early)
 
 
 def test_one_feature_of_one_step_works(kind):

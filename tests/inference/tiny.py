@@ -26,6 +26,8 @@ KINDS = {
 }
 DEFAULTS = ["vrnn", "mgp"]
 HOURS = 16
+# `hour` and `caution` are about the whole record, and about who knows the training stays.
+BAND = ["risk", "low", "high"]
 
 
 def build(kind, cohort, **changes):

@@ -22,16 +22,17 @@ from pyro_ehr.models import MGPMS
 
 STEP = 4
 # The paper's preset, with a network, draws and epochs that a CPU can afford.
-SMALL = {"preset": "paper", "width": 64, "layers": 2, "heads": 4, "feed_forward": 128, "draws": 8}
+ANY_HEAD = {"preset": "paper", "width": 64, "layers": 2, "draws": 8}
+SMALL = ANY_HEAD | {"heads": 4, "feed_forward": 128}
 EPOCHS = 30
 
 
 class SeesWholeRecord(MGPMS):
     """The leak in the authors' implementation: every step's input is conditioned on the later measurements too."""
 
-    def filtered(self, batch, solver):
+    def filtered(self, batch, gp):
         noise = self.sample_paths(batch).movedim(-3, 0)
-        grid = solver().draws(noise if batch.query == "objective" else noise[0], causal=False)
+        grid = gp.draws(noise if batch.is_training else noise[0], causal=False)
         return grid, grid
 
 
@@ -89,8 +90,8 @@ METHODS = {
     "paper": partial(ours, SMALL),
     "OU": partial(ours, SMALL | {"kernel": "ou"}),
     "staged": partial(ours, SMALL | {"joint": False}),
-    "MGP-GRU": partial(ours, SMALL | {"head": "gru"}),
-    "MGP-TCN": partial(ours, SMALL | {"head": "tcn"}),
+    "MGP-GRU": partial(ours, ANY_HEAD | {"head": "gru"}),
+    "MGP-TCN": partial(ours, ANY_HEAD | {"head": "tcn", "layers": 3}),
     "whole-record": partial(ours, SMALL, model_class=SeesWholeRecord),
     "default": partial(ours, RISK_ONLY),
     "default-GRU": partial(ours, RISK_ONLY | {"head": "gru"}),

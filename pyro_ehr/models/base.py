@@ -119,12 +119,15 @@ class Model(nn.Module):
         if not self.summaries:
             return
         # A few steps of many stays say more than all steps of a few.
-        batch, rng = self.place(sample.batch(np.arange(len(sample)))), np.random.default_rng(0)
-        steps = torch.from_numpy(rng.integers(batch.lengths[:, None], size=(len(batch), 6)))
-        series, context = (part.flatten(0, 1) for part in self.summaries(batch, steps, self.estimate(batch))[:2])
+        chosen = torch.from_numpy(np.random.default_rng(0).integers(sample.lengths[:, None], size=(len(sample), 6)))
+        parts = []
+        for group in np.array_split(np.arange(len(sample)), -(-len(sample) // self.capacity[1])):
+            batch, steps = self.place(sample.batch(group)), chosen[group]
+            parts.append((*self.summaries(batch, steps, self.estimate(batch))[:2], self.step_weights(batch, steps)))
+        series, context, weights = (torch.cat(part).flatten(0, 1) for part in zip(*parts, strict=True))
         measured = self.summaries.standardise(series)
         if self.additive:
-            weights, rate = self.step_weights(batch, steps).flatten(), self.schema.event_rate
+            rate = self.schema.event_rate
             information = weights / weights.sum() * self.schema.labelled * rate * (1 - rate)
             self.additive.initialise(Inputs(self.summaries.standardised_(series), context), measured, information)
 

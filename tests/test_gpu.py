@@ -8,6 +8,7 @@ import xarray as xr
 from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from torch.testing import assert_close
 
+from pyro_ehr import datasets
 from pyro_ehr.inference import Posterior, fit, load
 
 from .models.small import (
@@ -94,6 +95,10 @@ def checks(posterior):
     return xr.Dataset({name: tree[name]["measurement"] for name in ("posterior_predictive", "log_likelihood")})
 
 
+def unseen():
+    return datasets.simulate(12, 6, seed=1).with_labels(np.arange(12) % 2)
+
+
 def monitored(posterior):
     monitor = posterior.monitor(static={"Age": 71})
     risks = [monitor.update(hour, {"HR": 100.0 + hour, "Lactate": 3.1}) for hour in (1, 2, 5, 3)]
@@ -108,7 +113,7 @@ METHODS = {
     "posterior_predictive": checks,
     "diagnostics": lambda posterior: posterior.diagnostics(cohort()),
     "assess": lambda posterior: posterior.assess(cohort(), examples=[0], draws=5).examples,
-    "recalibrate": lambda posterior: posterior.recalibrate(cohort()).predict(cohort()),
+    "recalibrate": lambda posterior: posterior.recalibrate(unseen()).predict(cohort()),
     "monitor": monitored,
 }
 

@@ -30,7 +30,7 @@ def svi_step(model, guide):
 
 
 def answers(posterior):
-    return posterior.impute(FEW).assign(risk=posterior.predict(FEW)["risk"])
+    return posterior.impute(FEW).assign(risk=posterior.predict(FEW)["risk"].drop_attrs())
 
 
 def test_training_further_changes_no_answer(kind):

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -139,4 +140,4 @@ def test_a_guide_refuses_the_other_model():
 
 def test_the_triangular_readout_refuses_a_longer_stay():
     with pytest.raises(LimitError, match="readout='step'"):
-        Posterior(*build("mgpms-paper")).predict(cohort(16))
+        Posterior(*build("mgpms-paper")).trajectory(replace(cohort(16), window=None))

@@ -140,4 +140,4 @@ def test_a_guide_refuses_the_other_model():
 
 def test_the_triangular_readout_refuses_a_longer_stay():
     with pytest.raises(LimitError, match="readout='step'"):
-        Posterior(*build("mgpms-paper")).trajectory(replace(cohort(16), window=None))
+        Posterior(*build("mgpms-paper", replace(cohort(), window=None))).predict(cohort(16))

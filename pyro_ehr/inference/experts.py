@@ -79,15 +79,18 @@ class Experts:
         self._laplace = self._laplace or Laplace(self.pair, self.additive, self.grids, self.seed)
         return self._laplace
 
-    def weigh(self) -> Calibration | None:
-        """Set the network's share, and return the pooled risk's recalibration. None if there are no unseen scores."""
+    def weigh(self, known: NDArray[np.bool_]) -> Calibration | None:
+        """Set the network's share, and return the pooled risk's recalibration. None if there are no unseen scores.
+
+        `known` marks the stays, of all the cohorts, that the network had learned from before this fit.
+        """
         members, (train, *held_out) = self.pair.core.settings.members, self.grids
         if train.withheld is None and not (held_out and self.additive):
             return None
         folds, labels = np.concatenate(self.folds), np.concatenate([grid.labels for grid in self.grids])
         unseen = (folds[:, None] == np.arange(members)) & (train.withheld is not None)
         unseen[len(train) :] = True
-        checked = unseen.any(1) & (folds >= 0) & ~np.isnan(labels)
+        checked = unseen.any(1) & (folds >= 0) & ~np.isnan(labels) & ~known
         if len(np.unique(labels[checked])) < 2:
             return None
         rows = np.concatenate([risk.by_expert(self.pair, grid) for grid in self.grids])

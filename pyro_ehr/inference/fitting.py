@@ -97,6 +97,8 @@ def fit(
     identity = data, core.schema, core.settings, core.weights, core.seed, options, outline(pair)
     saver = Checkpoints(checkpoints, identity, objective, team)
     state, plan = saver.resume(), experts.plan(stages)
+    # A resumed fit's weights are its checkpoint's, whatever this model object has been through.
+    known = np.concatenate([core.training_stays.trained_on.overlap(cohort) for cohort in cohorts]) & (not state.history)
     for cohort in cohorts:
         core.training_stays.add(cohort)
     try:
@@ -115,7 +117,7 @@ def fit(
             raise
         unfinished = [stage.name if stage else "additive" for stage in plan[state.stage :]]
         warnings.warn(f"fit was interrupted and kept the best weights so far; unfinished: {unfinished}", stacklevel=2)
-    calibration = experts.weigh()
+    calibration = experts.weigh(known)
     # GPUs do not add up in one order. After an interrupt, the other processes may be gone.
     if state.stage == len(plan):
         team.agree_on(objective)

@@ -96,7 +96,7 @@ class Posterior:
         return self._trajectory(self._conformed(cohort, past_window), interval, max_gb)
 
     def by_expert(self, cohort: Cohort) -> xr.Dataset:
-        """What each expert alone makes of `predict`'s risk: risk over (expert, stay), not recalibrated, and its share."""
+        """Each expert's own risk over (expert, stay), before recalibration, and its share of `predict`'s log odds."""
         cohort, additive = self._conformed(cohort).cohort, self._pair.core.additive
         if not isinstance(additive, Additive):
             raise SettingError("this model has no additive expert to tell apart; `predict` gives its risk")

@@ -253,3 +253,11 @@ def test_unusual_cohorts_and_settings_give_risks_with_intervals(kind, case, tmp_
     assert ((low > 0) & (low < risk) & (risk < high) & (high < 1)).all()
     posterior.save(tmp_path / "model")
     assert load(tmp_path / "model").predict(cohort).identical(result)
+
+
+def test_a_second_fit_does_not_judge_the_network_on_stays_that_it_has_learned():
+    model, guide = build("vrnn", FEW, **PLAIN)
+    assert quick_fit(model, guide, FEW, epochs=1).calibrations["risk"] != Calibration()
+    share = model.additive.share.item()
+    assert quick_fit(model, guide, FEW, epochs=1, seed=1).calibrations["risk"] == Calibration()
+    assert model.additive.share.item() == share

@@ -98,7 +98,9 @@ def all_then_emission(model: "Model") -> list[Stage]:
     """Every term but the emission's together, and then the emission on the frozen rest."""
     terms = frozenset(model.weights) - {"emission"}
     stage = replace(risk_stage(model.schema, terms, epochs=10, rate=3e-3), hide_rate=model.settings.hide_rate)
-    emission = emission_stages(model, frozen=tuple(part for part in model.children() if part is not model.emission))
+    # A subclass may hold parameters outside any part.
+    parts = *model.children(), nn.ParameterList(model.parameters(recurse=False))
+    emission = emission_stages(model, frozen=tuple(part for part in parts if part is not model.emission))
     first = stage if model.predicts_risk else replace(stage, judged_by=terms)
     return [first, *(replace(later, main=False, epochs=8) for later in emission)]
 

@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import QuantileTransformer
 
-TRUTHS, TERMS, SEED = ("trees", "sparse"), 30, 1
+TRUTHS, TERMS, SEED = ("trees", "sparse"), 30, 2
 
 
 @cache

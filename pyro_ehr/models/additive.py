@@ -38,7 +38,7 @@ class Additive(nn.Module):
     MEAN_GAIN = 40.0
     # A posterior takes the model's form for granted. Against known risks on real records, the log odds were also off by
     # about this share of their distance from the event rate's, however many stays there were.
-    MISFIT = 0.27
+    MISFIT = 0.22
     base: Tensor
     groups: Tensor
     strengths: Tensor
@@ -136,13 +136,13 @@ class Additive(nn.Module):
     def moments(self, log_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From the experts' draws [..., draw, row]: the log odds of the risk, and the mean and spread of their draws.
 
-        The experts learn from the same stays, so pooling does not average this one's uncertainty away. The network adds
+        The experts learn from the same stays, so pooling hardly averages this one's uncertainty away. The network adds
         its own. Their disagreement and `MISFIT` stand for what the model's form cannot express.
         """
         own, network, risk = log_odds[..., -1], log_odds[..., :-1].flatten(-2), self.centre(log_odds.mean(-2))
         of_network = network.var(-1, correction=0) + (network.mean(-1) - own.mean(-1)).square()
         of_form = (self.MISFIT * (risk - self.base_log_odds)).square()
-        variance = own.var(-1, correction=0) + self.share**2 * of_network + of_form
+        variance = torch.lerp(own.var(-1, correction=0), of_network, self.share**2) + of_form
         # The calibrated risk is a mean of risks, so the mean of their log odds lies farther out (MacKay, 1992).
         return risk, risk * (1 + torch.pi / 8 * variance).sqrt(), variance.sqrt()
 

@@ -15,6 +15,7 @@ CLAIMS = {
 assert losses[-1] < losses[0]
 assert evaluation.risk_scores(risk, test, resamples=0).loc["auroc", "estimate"] > 0.75
 widths = evaluation.imputation_scores(checks, by="gap")["width_90"]
+assert posterior.seen(some).tolist() == [False, False, True] and posterior.predict(some)["caution"][-1].item()
 assert widths["up to 1 h"] < widths["over 4 to 8 h"]
 """,
     "2-mgp-ms-live-risk": """
@@ -33,8 +34,9 @@ assert held.mean() > 0.8
 """,
     "5-changing-the-model": """
 assert abs(early - own_head.trajectory(test)["risk"]).max() < 1e-4
-assert abs(restored.predict(test) - own_head.predict(test))["risk"].max() < 1e-4
+assert moved < 1e-4
 assert min(row["estimate"] for row in table.values()) > 0.75
+assert (effects["estimate"] - effects["truth"]).abs().max() < 0.4
 """,
     TONGJI: """
 assert (len(cohort), ended_early.sum(), metrics["folds"]) == (375, 59, 5)

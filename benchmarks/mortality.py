@@ -65,7 +65,7 @@ def folds(kinds):
 def sets(kinds):
     def compute(kind, how):
         train = challenge("a")
-        posterior = by_svi(kind, train) if how == "SVI" else trained("whole", kind, train)
+        posterior = by_svi(kind, train, **RISK_ONLY) if how == "SVI" else trained("a", kind, train, 0, RISK_ONLY)
         return posterior.predict(challenge("b"))["risk"].to_numpy()
 
     cases = [(kind, how) for kind in kinds for how in ("fit", "SVI")]

@@ -82,7 +82,7 @@ class Laplace:
     def _rows_of(self, batch: Batch, count: int, rng: np.random.Generator) -> Rows:
         model = self.pair.core
         every = torch.arange(batch.steps, device=model.device).expand(len(batch), -1)
-        running = model.step_weights(batch, every).cumsum(-1)
+        running = model.step_weights(batch, every, additive=True).cumsum(-1)
         levels = running.new_tensor((np.arange(count) + rng.random((len(batch), count))) / count) * running[:, -1:]
         steps = torch.cat([(running[:, None] < levels[..., None]).sum(-1), batch.last[:, None]], -1)
         weights = model.weights["outcome"] * running[:, -1:] / count * (torch.arange(count + 1).to(steps) < count)

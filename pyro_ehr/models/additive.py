@@ -19,8 +19,8 @@ class Additive(nn.Module):
 
     The columns are the summaries, the context, `Ramps` of both, and a 1. Each belongs to a source (a feature, a
     covariate, a treatment or the time) and a channel (such as the last value's ramps). A weight is its entry of the
-    site "effects" ~ Normal(0, 1) times a scale: a base, times learned factors for its source, its channel, whether it
-    drifts, and for all. Each factor ** -2 has a Gamma prior with the mean 1.
+    site "effects" ~ Normal(0, 1) times a scale: a base, times learned factors for its source, its channel, and
+    for all. Each factor ** -2 has a Gamma prior with the mean 1.
 
     Like a GPyTorch model it keeps its own posterior, for a guide to draw from: Normal, with the prior's precision plus
     the data's information, `factor` factor' + diag(`rest`).
@@ -67,13 +67,11 @@ class Additive(nn.Module):
         columns = lines + [(source, channel, self.RAMP_GAIN * scale) for source, channel, scale in ramped] * Ramps.COUNT
         source, channel, base = (torch.tensor(part) for part in zip(*columns, strict=True))
 
-        # All factors lie in one vector: the sources', the channels', the drift's and the overall one. -1 is none.
-        count, none = len(self.sources) + int(channel.max()) + 3, torch.full_like(source, -1)
-        steady = torch.stack([source, len(self.sources) + channel, none, none + count])
-        drifting = torch.stack([steady[0], steady[1], none + count - 1, steady[3]])
-        groups = torch.cat([F.pad(part, (0, 1), value=-1) for part in (steady, drifting)], -1)
+        # All factors lie in one vector: the sources', the channels' and the overall one. The intercept has none.
+        count = len(self.sources) + int(channel.max()) + 2
+        groups = torch.stack([source, len(self.sources) + channel, torch.full_like(source, count - 1)])
         strengths = torch.full((count,), settings.relevance_prior)
-        self.register_buffer("groups", groups % (count + 1), persistent=False)
+        self.register_buffer("groups", F.pad(groups, (0, 1), value=count).repeat(1, 2), persistent=False)
         self.register_buffer("strengths", strengths, persistent=False)
         self.register_buffer("base", F.pad(base, (0, 1), value=self.INTERCEPT_SCALE).repeat(2), persistent=False)
         self.log_factors = nn.Parameter(torch.zeros(count))

@@ -123,7 +123,9 @@ class Model(nn.Module):
         parts = []
         for group in np.array_split(np.arange(len(sample)), -(-len(sample) // self.capacity[1])):
             batch, steps = self.place(sample.batch(group)), chosen[group]
-            parts.append((*self.summaries(batch, steps, self.estimate(batch))[:2], self.step_weights(batch, steps)))
+            parts.append(
+                (*self.summaries(batch, steps, self.estimate(batch))[:2], self.step_weights(batch, steps, True))
+            )
         series, context, weights = (torch.cat(part).flatten(0, 1) for part in zip(*parts, strict=True))
         measured = self.summaries.standardise(series)
         if self.additive:
@@ -326,12 +328,13 @@ class Model(nn.Module):
         with self.stays(batch):
             return Weights(readout, effects, pyro.deterministic("offset", offset, event_dim=1))
 
-    def step_weights(self, batch: Batch, steps: Tensor) -> Tensor:
+    def step_weights(self, batch: Batch, steps: Tensor, additive: bool = False) -> Tensor:
         """The weight in the outcome's loss of a score at `steps` [stay, step]. A usual stay's steps weigh 1 together.
 
         It must not depend on the stay's own length, which would tilt early risks toward the outcomes of short stays.
         """
-        usual, power = self.schema.usual_steps, self.settings.late_emphasis
+        # The additive expert's weights drift with time, so it can attend to early steps at no cost to the late ones.
+        usual, power = self.schema.usual_steps, self.settings.late_emphasis / (2 if additive else 1)
         weight = (steps + 1).clamp(max=usual).to(batch.values.dtype) ** power
         return weight * (steps <= batch.last[:, None]) / sum(step**power for step in range(1, usual + 1))
 
@@ -350,13 +353,14 @@ class Model(nn.Module):
         """
         if steps is None:
             steps = torch.arange(batch.steps, device=batch.values.device).expand(len(batch), -1)
-        weight, risk = self.step_weights(batch, steps) * stride, None
+        risk = None
         if self.additive and inputs and self.needs_additive(batch):
+            weight = self.step_weights(batch, steps, additive=True) * stride
             risk = judge(
                 batch, Binary(), self.additive(inputs, w.effects) + self.base_log_odds, w.offset, steps, weight
             )
         if scores is not None:
-            risk = self.judge_network(batch, w, scores, steps, weight).beside(risk)
+            risk = self.judge_network(batch, w, scores, steps, self.step_weights(batch, steps) * stride).beside(risk)
         assert risk is not None
         return risk
 

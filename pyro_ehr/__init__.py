@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from pyro_ehr import datasets, evaluation, guides, inference, models
     from pyro_ehr.data import Cohort
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["Cohort", "datasets", "evaluation", "guides", "inference", "models"]
 
 

@@ -31,6 +31,7 @@ from pyro_ehr.models.parameters import register
 from pyro_ehr.models.point_additive import PointAdditive
 from pyro_ehr.models.settings import Settings
 from pyro_ehr.models.sites import per_stay, predicting, unchecked_normal
+from pyro_ehr.models.start import sample_of, start_summaries
 from pyro_ehr.nn.emission import GaussianEmission, QuantileEmission, at_targets
 from pyro_ehr.nn.quantiles import pinball_surprise
 from pyro_ehr.nn.summaries import Inputs, Summaries
@@ -38,8 +39,6 @@ from pyro_ehr.outcomes import Binary
 from pyro_ehr.runtime import HOST, seeded
 
 MODELS: dict[str, type["Model"]] = {}
-# `from_cohort` reads starting values off at most this many steps of the training stays.
-SAMPLE_STEPS = 50_000
 
 
 def registered_name(cls: type) -> str:
@@ -103,35 +102,18 @@ class Model(nn.Module):
         settings = cls.PRESETS[preset].changed(changes, cls.__name__)
         schema = Schema.learn(cohort, settings.step if step is None else step, settings.tail, settings.unskew)
         cohort = schema.conform(cohort)[0]
-        # The order of the ids, not of the rows, picks the sample.
-        by_id = cohort.stays[np.argsort(cohort.stays.astype(str))]
-        sample = cohort.select(np.random.default_rng(0).permutation(by_id)[: max(1, SAMPLE_STEPS // schema.steps)])
         # On the host, so that a seed gives one model whatever the device.
         with seeded(seed, HOST), HOST, torch.no_grad():
             model = cls(schema, settings)
             model.seed, model.training_stays.built_from = seed, cohort.fingerprints()
-            model.initialise(model.grid(sample))
+            model.initialise(model.grid(sample_of(cohort, schema.steps)))
         return model.to(torch.get_default_device())
 
     def initialise(self, sample: Grid) -> None:
         """Take starting values from some training stays."""
         match_moments(self.gp, sample.batch(np.arange(len(sample))), self.schema.step)
-        if not self.summaries:
-            return
-        # A few steps of many stays say more than all steps of a few.
-        chosen = torch.from_numpy(np.random.default_rng(0).integers(sample.lengths[:, None], size=(len(sample), 6)))
-        parts = []
-        for group in np.array_split(np.arange(len(sample)), -(-len(sample) // self.capacity[1])):
-            batch, steps = self.place(sample.batch(group)), chosen[group]
-            parts.append(
-                (*self.summaries(batch, steps, self.estimate(batch))[:2], self.step_weights(batch, steps, True))
-            )
-        series, context, weights = (torch.cat(part).flatten(0, 1) for part in zip(*parts, strict=True))
-        measured = self.summaries.standardise(series)
-        if self.additive:
-            rate = self.schema.event_rate
-            information = weights / weights.sum() * self.schema.labelled * rate * (1 - rate)
-            self.additive.initialise(Inputs(self.summaries.standardised_(series), context), measured, information)
+        if self.summaries:
+            start_summaries(self, self.summaries, sample)
 
     def for_network(self, inputs: Inputs) -> Inputs:
         return self.additive.weigh(inputs) if self.additive else inputs

@@ -88,10 +88,11 @@ def test_the_likelihood_is_that_of_the_shifted_risk(kind):
         for odds in log_odds.tolist()
     ]
     network = model.outcome.log_factor(torch.tensor(scores), batch.labels)
-    weight = model.step_weights(batch, batch.last[:, None])[:, 0] * getattr(model, "stride", 1)
+    stride = getattr(model, "stride", 1)
+    weight, of_additive = (model.step_weights(batch, batch.last[:, None], one)[:, 0] * stride for one in (False, True))
     members = model.settings.members
     others = trace.nodes["log_odds"]["value"][:, members:, 0]
-    expected = weight * (members * network + Binary().log_factor(others, batch.labels[:, None]).sum(1))
+    expected = weight * members * network + of_additive * Binary().log_factor(others, batch.labels[:, None]).sum(1)
     expected += (model.weight_shape[0] - members) * network
     found = trace.nodes["outcome"]["unscaled_log_prob"] / model.weights["outcome"]
     assert_close(found, expected * batch.labelled, atol=1e-5, rtol=1e-3)

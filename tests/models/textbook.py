@@ -21,8 +21,8 @@ def label_log_factor(score, label, exponent=0.0, positive_weight=1.0):
     return (positive_weight if label else 1.0) * (1 - right) ** exponent * right.log()
 
 
-def step_weight(model, steps):
-    usual, power = model.schema.usual_steps, model.settings.late_emphasis
+def step_weight(model, steps, root=1):
+    usual, power = model.schema.usual_steps, model.settings.late_emphasis / root
     weights = torch.arange(1.0, usual + 1, dtype=torch.float64) ** power
     return (weights / weights.sum())[steps.clamp(max=usual - 1)]
 
@@ -43,7 +43,7 @@ def additive_scales(model):
     additive, schema, summaries, size = model.additive, model.schema, model.summaries, model.settings.effect_scale
     factors = additive.log_factors.exp()
     of_source = dict(zip(additive.sources, factors, strict=False))
-    *of_channel, of_context, of_context_ramps, of_drift, of_all = factors[len(of_source) :]
+    *of_channel, of_context, of_context_ramps, of_all = factors[len(of_source) :]
     of_lines, of_ramps = of_channel[: -summaries.graded], of_channel[-summaries.graded :]
     assert len(of_lines) == summaries.channels - summaries.extremes
     features = torch.stack([of_source[name] for name in schema.features]) * (35 / len(schema.features)) ** 0.5
@@ -53,7 +53,7 @@ def additive_scales(model):
     lines = [features * factor for factor in of_lines] + [additive.CONTEXT_GAIN * context * of_context]
     ramps = torch.cat([features * factor for factor in of_ramps] + [context * of_context_ramps])
     steady = size * of_all * torch.cat(lines + [additive.RAMP_GAIN * ramps] * len(additive.ramps.offsets))
-    return torch.cat([F.pad(part, (0, 1), value=additive.INTERCEPT_SCALE) for part in (steady, steady * of_drift)])
+    return F.pad(steady, (0, 1), value=additive.INTERCEPT_SCALE).repeat(2)
 
 
 def additive_posterior(model, noise):
@@ -200,9 +200,9 @@ def vrnn_loss(model, guide, batch, noise, analytic):
         running, final = sum(focal(rows[member], probed[member], label) for member in range(members)), 0.0
         if model.additive:
             inputs = (part[stay, :length] for part in model.summaries(batch)[:2])
-            running = running + additive_log_factor(model, effects, *inputs, label)
+            final = additive_log_factor(model, effects, *inputs, label) @ step_weight(model, torch.arange(length), 2)
         if len(rows) > members:
-            final = sum(focal(rows[members + lane], states[lane, -1], label) for lane in lanes)
+            final = final + sum(focal(rows[members + lane], states[lane, -1], label) for lane in lanes)
         total = total + weight["outcome"] * (running @ step_weight(model, torch.arange(length)) + final)
     errors = estimates[0].flatten(1)[:, batch.targets] - batch.target_values
     total = total - weight["imputation"] * errors.abs().sum()  # 24
@@ -244,10 +244,10 @@ def transformer(head, member, x):
 def mgpms_outcome(model, batch, stay, rows, effects, grid, spread):
     """One stay's log factor for one filtered `grid` [stay, time, feature], with the tokens in phase with its end."""
     settings, length, label, rate = model.settings, batch.lengths[stay], batch.labels[stay], model.schema.event_rate
-    steps, total = torch.arange((length - 1) % model.stride, length, model.stride), 0.0
+    steps, total, additive = torch.arange((length - 1) % model.stride, length, model.stride), 0.0, 0.0
     if settings.summaries:
         inputs = [part[stay, steps] for part in model.summaries(batch, None, (grid, spread))[:2]]
-        total = additive_log_factor(model, effects, *inputs, label)
+        additive = additive_log_factor(model, effects, *inputs, label) @ step_weight(model, steps, 2)
     else:
         inputs, column = (grid[stay, steps], batch.treatments[stay, steps]), torch.arange(settings.width).double()
         angles = steps[:, None] / 10_000 ** (column // 2 * 2 / settings.width)
@@ -263,7 +263,7 @@ def mgpms_outcome(model, batch, stay, rows, effects, grid, spread):
             score = h @ row[:-1]
         balance = (1 - rate) / rate if settings.class_weights else 1.0
         total = total + label_log_factor(score + row[-1] + model.base_score, label, positive_weight=balance)
-    return total @ step_weight(model, steps) * model.stride
+    return (total @ step_weight(model, steps) + additive) * model.stride
 
 
 def mgpms_loss(model, guide, batch, noise, analytic):

@@ -31,6 +31,7 @@ from pyro_ehr.models.parameters import register
 from pyro_ehr.models.point_additive import PointAdditive
 from pyro_ehr.models.settings import Settings
 from pyro_ehr.models.sites import per_stay, predicting, unchecked_normal
+from pyro_ehr.models.start import sample_of, start_summaries
 from pyro_ehr.nn.emission import GaussianEmission, QuantileEmission, at_targets
 from pyro_ehr.nn.quantiles import pinball_surprise
 from pyro_ehr.nn.summaries import Inputs, Summaries
@@ -38,8 +39,6 @@ from pyro_ehr.outcomes import Binary
 from pyro_ehr.runtime import HOST, seeded
 
 MODELS: dict[str, type["Model"]] = {}
-# `from_cohort` reads starting values off at most this many steps of the training stays.
-SAMPLE_STEPS = 50_000
 
 
 def registered_name(cls: type) -> str:
@@ -103,33 +102,18 @@ class Model(nn.Module):
         settings = cls.PRESETS[preset].changed(changes, cls.__name__)
         schema = Schema.learn(cohort, settings.step if step is None else step, settings.tail, settings.unskew)
         cohort = schema.conform(cohort)[0]
-        # The order of the ids, not of the rows, picks the sample.
-        by_id = cohort.stays[np.argsort(cohort.stays.astype(str))]
-        sample = cohort.select(np.random.default_rng(0).permutation(by_id)[: max(1, SAMPLE_STEPS // schema.steps)])
         # On the host, so that a seed gives one model whatever the device.
         with seeded(seed, HOST), HOST, torch.no_grad():
             model = cls(schema, settings)
             model.seed, model.training_stays.built_from = seed, cohort.fingerprints()
-            model.initialise(model.grid(sample))
+            model.initialise(model.grid(sample_of(cohort, schema.steps)))
         return model.to(torch.get_default_device())
 
     def initialise(self, sample: Grid) -> None:
         """Take starting values from some training stays."""
         match_moments(self.gp, sample.batch(np.arange(len(sample))), self.schema.step)
-        if not self.summaries:
-            return
-        # A few steps of many stays say more than all steps of a few.
-        chosen = torch.from_numpy(np.random.default_rng(0).integers(sample.lengths[:, None], size=(len(sample), 6)))
-        parts = []
-        for group in np.array_split(np.arange(len(sample)), -(-len(sample) // self.capacity[1])):
-            batch, steps = self.place(sample.batch(group)), chosen[group]
-            parts.append((*self.summaries(batch, steps, self.estimate(batch))[:2], self.step_weights(batch, steps)))
-        series, context, weights = (torch.cat(part).flatten(0, 1) for part in zip(*parts, strict=True))
-        measured = self.summaries.standardise(series)
-        if self.additive:
-            rate = self.schema.event_rate
-            information = weights / weights.sum() * self.schema.labelled * rate * (1 - rate)
-            self.additive.initialise(Inputs(self.summaries.standardised_(series), context), measured, information)
+        if self.summaries:
+            start_summaries(self, self.summaries, sample)
 
     def for_network(self, inputs: Inputs) -> Inputs:
         return self.additive.weigh(inputs) if self.additive else inputs
@@ -326,12 +310,13 @@ class Model(nn.Module):
         with self.stays(batch):
             return Weights(readout, effects, pyro.deterministic("offset", offset, event_dim=1))
 
-    def step_weights(self, batch: Batch, steps: Tensor) -> Tensor:
+    def step_weights(self, batch: Batch, steps: Tensor, additive: bool = False) -> Tensor:
         """The weight in the outcome's loss of a score at `steps` [stay, step]. A usual stay's steps weigh 1 together.
 
         It must not depend on the stay's own length, which would tilt early risks toward the outcomes of short stays.
         """
-        usual, power = self.schema.usual_steps, self.settings.late_emphasis
+        # The additive expert's weights drift with time, so it can attend to early steps at no cost to the late ones.
+        usual, power = self.schema.usual_steps, self.settings.late_emphasis / (2 if additive else 1)
         weight = (steps + 1).clamp(max=usual).to(batch.values.dtype) ** power
         return weight * (steps <= batch.last[:, None]) / sum(step**power for step in range(1, usual + 1))
 
@@ -350,13 +335,14 @@ class Model(nn.Module):
         """
         if steps is None:
             steps = torch.arange(batch.steps, device=batch.values.device).expand(len(batch), -1)
-        weight, risk = self.step_weights(batch, steps) * stride, None
+        risk = None
         if self.additive and inputs and self.needs_additive(batch):
+            weight = self.step_weights(batch, steps, additive=True) * stride
             risk = judge(
                 batch, Binary(), self.additive(inputs, w.effects) + self.base_log_odds, w.offset, steps, weight
             )
         if scores is not None:
-            risk = self.judge_network(batch, w, scores, steps, weight).beside(risk)
+            risk = self.judge_network(batch, w, scores, steps, self.step_weights(batch, steps) * stride).beside(risk)
         assert risk is not None
         return risk
 

@@ -17,6 +17,7 @@ from pyro_ehr.data.events import Events, as_numbers
 from pyro_ehr.data.fingerprints import Fingerprints
 from pyro_ehr.data.giveaways import LENGTH, flags_of, tells_label
 from pyro_ehr.data.landmark import OUTCOME_CLAUSE, at_landmark
+from pyro_ehr.data.onsets import with_onsets
 from pyro_ehr.data.per_stay import by_stay, checked_labels, checked_patients, checked_static, stay_index
 from pyro_ehr.data.sentinels import without_sentinels
 from pyro_ehr.data.silence import refuse_telling_silence
@@ -59,6 +60,8 @@ class Cohort:
         accepted: by name, the flags that the user has accepted.
         sentinels: by name, the numbers that were found to stand for no value, and taken out.
         episodes: columns stay, treatment, start and stop of running treatments, for steps shorter than their marks.
+        onsets: for outcomes in time, by stay: the first `event` (a category; NaN for none seen), and its `time` or the
+            end of follow-up, in hours. Such a cohort has no labels.
     """
 
     measurements: Events
@@ -79,6 +82,7 @@ class Cohort:
     accepted: Mapping[str, str] = field(default_factory=dict)
     sentinels: Mapping[str, list[float]] = field(default_factory=dict)
     episodes: pd.DataFrame | None = None
+    onsets: pd.DataFrame | None = None
 
     @classmethod
     def from_frame(
@@ -249,6 +253,16 @@ class Cohort:
         """The names of the features, treatments and static covariates."""
         return [*self.measurements.names, *self.treatments.names, *self.static.columns]
 
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of event in `onsets`; none without them."""
+        return [] if self.onsets is None else list(self.onsets["event"].cat.categories)
+
+    @property
+    def strata(self) -> pd.Series:
+        """By stay, the outcome as a number: its label, or the place from 1 of its event in `kinds` and 0 for none."""
+        return self.labels if self.onsets is None else self.onsets["event"].cat.codes + 1.0
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -282,6 +296,7 @@ class Cohort:
             measurements=self.measurements.of_stays(positions),
             treatments=self.treatments.of_stays(positions),
             truth=None if self.truth is None else self.truth.isel(stay=positions),
+            onsets=None if self.onsets is None else self.onsets.iloc[positions],
             **{name: getattr(self, name).iloc[positions] for name in ("lengths", "labels", "static", "patients")},
         )
 
@@ -324,7 +339,7 @@ class Cohort:
 
     def split(self, fraction: float = 0.2, seed: int = 0) -> tuple[Cohort, Cohort]:
         """The rest, and about `fraction` of the stays. Patients stay together and both parts share the event rate."""
-        held = held_out_stays(self.patients, self.labels, fraction, seed)
+        held = held_out_stays(self.patients, self.strata, fraction, seed)
         return self.select(self.stays[~held]), self.select(self.stays[held])
 
     def landmark(
@@ -361,6 +376,17 @@ class Cohort:
         # A simulated risk belongs to the labels that it was drawn with.
         truth = None if self.truth is None else self.truth.drop_vars("risk", errors="ignore")
         return replace(self, population=who + "." * bool(clause), truth=truth)._labelled(labels)
+
+    def with_onsets(self, onsets: Mapping[str, Any] | pd.DataFrame, follow_up: Any = None) -> Cohort:
+        """The same stays with outcomes in time, in the place of labels. Each record stops just before its first event.
+
+        Args:
+            onsets: for each kind of event, its hour by stay, with NaN for none seen. Of two at one time, the kind that
+                is named first counts. A stay with an event by hour 0 is left out, and counted in `notes`.
+            follow_up: by stay, the hour up to which an event would have been recorded; by default the record's end.
+                A stay without an event is censored there. Give infinity if the record's end rules the event out.
+        """
+        return with_onsets(self, onsets, follow_up)
 
     def noting(self, counts: Mapping[str, int]) -> Cohort:
         """Add counts of what was left out to `notes`."""

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pyro_ehr.data.events import as_numbers
+from pyro_ehr.data.per_stay import hours_by_stay
 from pyro_ehr.data.time import TOLERANCE, Duration, to_hours
 from pyro_ehr.errors import DataError, SettingError
 
@@ -43,7 +43,7 @@ def at_landmark(
         if horizon is None and cohort.window is not None:
             period = f"by hour {cohort.window:g}"
     else:
-        onset, name = _hours(event, "event"), name or "the event"
+        onset, name = hours_by_stay(event, "event"), name or "the event"
 
     lengths = cohort.lengths.to_numpy()
     early = onset <= start + TOLERANCE
@@ -57,7 +57,7 @@ def at_landmark(
             f"{ended.sum():,} ended within it; choose a shorter window"
         )
 
-    followed = _hours(follow_up, "follow_up")
+    followed = hours_by_stay(follow_up, "follow_up")
     has_onset, unstated = np.isfinite(onset), np.isnan(followed)
     followed = np.where(unstated, lengths, followed)
     positive = has_onset & (onset <= end + TOLERANCE)
@@ -98,12 +98,3 @@ def _first_given(cohort: Cohort, treatment: str, start: float) -> NDArray[np.flo
     onset = np.full(len(cohort), np.inf)
     np.minimum.at(onset, given.stay, given.time)
     return onset
-
-
-def _hours(times: pd.Series, what: str) -> NDArray[np.float64]:
-    kind = pd.api.types.infer_dtype(times)
-    if kind.startswith("timedelta"):
-        times = pd.to_timedelta(times) / pd.Timedelta(hours=1)
-    elif kind == "boolean" or kind.startswith("date"):
-        raise DataError(f"{what} must be hours since each stay began, with NaN for none, not {kind} values")
-    return as_numbers(times, what)

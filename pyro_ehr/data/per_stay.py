@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from pyro_ehr.data.events import as_numbers, require_unique
 from pyro_ehr.errors import DataError
@@ -45,6 +46,15 @@ def by_stay(values: Any, stays: pd.Index, what: str) -> pd.Series:
     if np.ndim(values) != 1:
         raise DataError(f"{what} must have one value for each stay, not the shape {list(np.shape(values))}")
     return _in_order(pd.Series(np.asarray(values)), stays, what)
+
+
+def hours_by_stay(times: pd.Series, what: str) -> NDArray[np.float64]:
+    kind = pd.api.types.infer_dtype(times)
+    if kind.startswith("timedelta"):
+        times = pd.to_timedelta(times) / pd.Timedelta(hours=1)
+    elif kind == "boolean" or kind.startswith("date"):
+        raise DataError(f"{what} must be hours since each stay began, with NaN for none, not {kind} values")
+    return as_numbers(times, what)
 
 
 def checked_labels(labels: pd.Series) -> pd.Series:

@@ -34,17 +34,29 @@ UNITS = {
 }
 COLUMNS = (*FEATURES, "Age", "Gender", "Unit1", "Unit2", "HospAdmTime", "ICULOS", "SepsisLabel")
 RECORDS_AT_ONCE = 500
+# The hours by which `SepsisLabel` turns on before the onset.
+LABEL_LEAD = 6
 
 
 def physionet2019(
-    folder: PathLike, sets: str = "a", window: Duration = "24h", *, horizon: Duration | None = None
+    folder: PathLike,
+    sets: str = "a",
+    window: Duration | None = None,
+    *,
+    horizon: Duration | None = None,
+    timed: bool = False,
 ) -> Cohort:
     """Read `training_setA`, as a folder or an archive; likewise for set b.
 
-    The label is a first `SepsisLabel` after the window, which the challenge turns on six hours before onset.
-    `window="all"` keeps every stay whole, and a record's length is then flagged as a leak.
+    The label is a first `SepsisLabel` after the window (24 h by default), which the challenge turns on six hours before
+    onset. `window="all"` keeps every stay whole, and a record's length is then flagged as a leak.
+
+    With `timed`, the outcome is the hour of that onset instead, and records are whole unless a window is given.
     """
     names = [f"training_set{letter.upper()}" for letter in set_letters(sets, "ab")]
+    window = window if window is not None else "all" if timed else "24h"
+    if timed and horizon is not None:
+        raise SettingError("with timed=True one model gives every horizon; give the longest to `from_cohort(horizon=)`")
     if window == "all" and horizon is not None:
         raise SettingError("a horizon counts from the end of a window, so it does not go with window='all'")
     records = read_records(Path(folder), names, r"p\d+\.psv")
@@ -71,11 +83,14 @@ def physionet2019(
         units=UNITS,
         origin="start",
     )
+    # The outcome is sepsis in the ICU, which leaving rules out however long the horizon.
+    if timed:
+        cohort = cohort.with_onsets({"sepsis": onset + LABEL_LEAD}, follow_up=np.inf)
+        return cohort if window == "all" else cohort.until(window)
     if window == "all":
         return cohort
     late = rows["ICULOS"].groupby(record).min().to_numpy() > to_hours(window, "window")
     cohort = cohort.select(stays[~late]).noting({"stays whose record begins after the window": late.sum()})
-    # The outcome is sepsis in the ICU, which leaving rules out however long the horizon.
     return cohort.landmark(
         onset[~late], window, horizon, follow_up=np.full(len(cohort), np.inf), name="a first SepsisLabel in the ICU"
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pyro
+import torch
 from pyro.infer import SVI, TraceMeanField_ELBO
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
@@ -19,6 +20,7 @@ from pyro_ehr.inference import Posterior, fit, load
 from pyro_ehr.models import MGPMS, VRNN
 
 CACHE = Path(os.environ.get("PYRO_EHR_CACHE", Path.home() / ".cache" / "pyro_ehr")) / "benchmarks"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODELS = {"MGP-MS": (MGPMS, MGPMSGuide), "VRNN": (VRNN, VRNNGuide)}
 # The emission trains after, or apart from, all that gives the risk; tables of risk leave it out to save time.
 RISK_ONLY = {"weights": {"emission": 0.0}}
@@ -58,14 +60,14 @@ def trained(name, kind, train, seed=0, settings=None, **options):
     path = CACHE / f"{name}-{kind}-{seed}.zip"
     if not path.exists():
         fit(*build(kind, train, seed=seed, **settings or {}), train, seed=seed, progress=False, **options).save(path)
-    return load(path)
+    return load(path, DEVICE)
 
 
 def by_svi(kind, cohort, **settings):
     """The manual's loop: about 350 steps of 64 stays, then recalibration on the tenth that was held out."""
     train, validation = cohort.split(0.1)
     pyro.set_rng_seed(0)
-    model, guide = build(kind, train, **settings)
+    model, guide = (part.to(DEVICE) for part in build(kind, train, **settings))
     svi = SVI(model, guide, pyro.optim.Adam({"lr": 1e-3}), TraceMeanField_ELBO())
     for _ in range(round(350 * 64 / len(train))):
         for batch in model.batches(train, batch_size=64):

@@ -71,6 +71,7 @@ class Batch(_Tensors):
         experts: the experts whose risk is wanted.
         withheld: [stay] the member of the network that `fit` keeps from learning each stay's label, if any.
         cache: results of frozen parts, which `fit` keeps between epochs.
+        onsets: [stay, 2] for outcomes in time, as from `data.onsets.in_steps`.
         start, state: the steps that went before, and what the model returned for them, when a stay is followed live.
         memo: work that the guide leaves for the model. A copy of the batch starts without it.
     """
@@ -95,6 +96,7 @@ class Batch(_Tensors):
     experts: frozenset[str] = EXPERTS
     cache: dict[str, Any] | None = None
     withheld: Tensor | None = None
+    onsets: Tensor | None = None
     start: int = 0
     state: Any = None
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
@@ -139,9 +141,9 @@ class Batch(_Tensors):
         return replace(self, lengths=np.tile(self.lengths, copies), **grids)
 
     def asking(self, query: Query) -> "Batch":
-        """The batch for a result rather than for training. It has no labels, so that they cannot affect the result."""
+        """The batch for a result rather than for training. It has no outcomes, so that none can affect it."""
         blank = torch.zeros_like
-        return replace(self, query=query, labels=blank(self.labels), labelled=blank(self.labelled))
+        return replace(self, query=query, labels=blank(self.labels), labelled=blank(self.labelled), onsets=None)
 
     def hiding(self, hidden: Tensor) -> "Batch":
         """Take the measurements under `hidden` [stay, time, feature] out of sight, and make them the targets."""

@@ -77,6 +77,15 @@ def check_unit_name(schema: Schema, name: str, unit: str, remedy: str = ACCEPT_I
 
 
 def check_outcome(schema: Schema, cohort: Cohort) -> None:
+    if schema.labelled and cohort.strata.count() and set(cohort.kinds) != set(schema.onsets):
+        learned, given = (
+            f"the time until {' or '.join(kinds)}" if kinds else "a label for each stay"
+            for kinds in (schema.onsets, cohort.kinds)
+        )
+        raise DataError(
+            f"the model's outcome is {learned}, and that of these stays is {given}; read them for the model's task, "
+            "or without an outcome"
+        )
     learned, given = _outcome(schema.population), _outcome(cohort.population)
     compared = schema.labelled and cohort.labels.count() and learned and given and OUTCOME not in cohort.accepted
     if compared and learned != given:

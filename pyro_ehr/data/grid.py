@@ -10,6 +10,7 @@ from pyro_ehr.data.batch import Batch, Rows
 from pyro_ehr.data.cohort import Cohort
 from pyro_ehr.data.episodes import treatments_by_step
 from pyro_ehr.data.events import Events, cell_means, ranks_within
+from pyro_ehr.data.onsets import in_steps
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.data.time import step_index
 from pyro_ehr.errors import LimitError
@@ -53,6 +54,8 @@ class Grid:
         self.ids = ids
         # See `Batch.withheld`.
         self.withheld: NDArray[np.intp] | None = None
+        # As from `in_steps`. A stay of which no outcome is known is followed for no time.
+        self.onsets = np.zeros((len(lengths), 2))
         total, width = lengths.sum(), len(schema.features)
         step = self._step_of(measurements)
         cells, self._means, counts = cell_means(step * width + measurements.series, measurements.value)
@@ -84,7 +87,10 @@ class Grid:
         given = treatments_by_step(cohort, schema.step)
         events = cohort.measurements.renamed_to(schema.features), given.renamed_to(schema.treatments)
         by_stay = schema.encode_static(cohort.static), cohort.labels.to_numpy(), cohort.stays.to_numpy()
-        return cls(schema, *events, lengths, *by_stay, own_times)
+        grid = cls(schema, *events, lengths, *by_stay, own_times)
+        if schema.onsets and cohort.onsets is not None:
+            grid.onsets = in_steps(cohort.onsets, list(schema.onsets), schema.step)
+        return grid
 
     @classmethod
     def empty(cls, schema: Schema) -> "Grid":
@@ -129,6 +135,7 @@ class Grid:
             positions=positions,
             lengths=self.lengths[positions],
             withheld=None if self.withheld is None else tensor(self.withheld[positions]),
+            onsets=tensor(self.onsets[positions]).float() if self.schema.onsets else None,
         )
 
     def measured(self, positions: NDArray[np.intp]) -> NDArray[np.float64]:
@@ -169,11 +176,12 @@ class Grid:
         groups = np.array_split(np.argsort(self.lengths * noise, kind="stable"), -(-len(self) // size))
         return groups if rng is None else [rng.permutation(groups[i]) for i in rng.permutation(len(groups))]
 
-    def groups_within(self, steps: int, stays: int) -> list[NDArray[np.intp]]:
-        """Share all stays out into groups of like length, of at most `stays`, and `steps` steps with their padding."""
+    def groups_within(self, steps: int, stays: int, wanted: NDArray | None = None) -> list[NDArray[np.intp]]:
+        """Share all stays, or the `wanted`, out into groups of like length, within `stays` and `steps` when padded."""
         # At their own times, a stay's measurements may take far more rows than it has steps.
         work = np.maximum(self.lengths, self._rows.sizes // 2)
         order, groups = np.lexsort((-self._rows.sizes, -work)), []
+        order = order if wanted is None else order[wanted[order]]
         while len(order):
             size = np.clip(steps // work[order[0]], 1, stays)
             groups.append(order[:size])

@@ -14,6 +14,7 @@ from pyro_ehr.data.cohort import Cohort
 from pyro_ehr.data.events import Events, as_numbers
 from pyro_ehr.data.habits import Habits
 from pyro_ehr.data.levels import as_levels, common_levels, yes_no_as_numbers
+from pyro_ehr.data.onsets import in_steps
 from pyro_ehr.data.per_stay import checked_static
 from pyro_ehr.data.ranges import Range
 from pyro_ehr.data.scaling import MIN_PATIENTS, Scale, Scaling
@@ -35,6 +36,8 @@ class Schema:
         categorical: the levels of each categorical one. Each level gives a column.
         step: hours.
         steps, usual_steps: the length of the longest training stay, and the mean length.
+        labelled, event_rate: the stays with an outcome, and the share with the event; for outcomes in time, the rarest.
+        onsets: for outcomes in time, the number of training events of each kind.
         digest: `Cohort.digest` of the training cohort.
         units, origin, accepted, sentinels: as in the training `Cohort`.
         ranges, numeric_ranges, habits: what new stays are compared with.
@@ -67,6 +70,7 @@ class Schema:
     habits: Habits = field(default_factory=Habits)
     shares: dict[str, float] = field(default_factory=dict)
     open_ended: list[str] = field(default_factory=list)
+    onsets: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def learn(cls, cohort: Cohort, step: Duration | None = None, tail: float = 0.002, unskew: bool = True) -> "Schema":
@@ -111,6 +115,8 @@ class Schema:
             name: (static[name].notna() & ~as_levels(static[name], levels).isin(levels)).sum()
             for name, levels in categorical.items()
         }
+        onsets = events_to_learn_from(cohort, hours)
+        rate = min(*onsets.values(), len(cohort) / 2) / len(cohort) if onsets else cohort.labels.mean()
         return cls(
             features=tuple(cohort.features),
             treatments=cohort.treatments.names,
@@ -121,8 +127,8 @@ class Schema:
             steps=int(step_index(cohort.lengths.max(), hours)) + 1,
             usual_steps=round(step_index(cohort.lengths, hours).mean()) + 1,
             stays=len(cohort),
-            labelled=int(cohort.labels.count()),
-            event_rate=float(cohort.labels.mean()) if cohort.labels.count() else 0.0,
+            labelled=int(cohort.strata.count()),
+            event_rate=float(np.nan_to_num(rate)),
             window=cohort.window,
             population=cohort.population,
             digest=digest,
@@ -135,6 +141,7 @@ class Schema:
             habits=Habits.learn(events.renamed_to(list(ranges)), cohort.lengths.to_numpy(), hours),
             shares=shares,
             open_ended=[name for name, count in unlearned.items() if count > OPEN_ENDED_SHARE * len(cohort)],
+            onsets=onsets,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -269,6 +276,21 @@ def require_both_classes(cohort: Cohort) -> None:
             f"the labels hold one class only (all are {cohort.labels.max():.0f}); a risk model needs both, "
             "and `cohort.with_labels(None)` trains an imputer"
         )
+
+
+def events_to_learn_from(cohort: Cohort, step: float) -> dict[str, int]:
+    """For outcomes in time, the number of each kind that a step of the record comes before."""
+    if cohort.onsets is None:
+        return {}
+    steps, kind = in_steps(cohort.onsets, cohort.kinds, step).T
+    counts = {name: int(np.sum((kind == place) & (steps > 1))) for place, name in enumerate(cohort.kinds, 1)}
+    for name, count in counts.items():
+        if not count:
+            raise DataError(
+                f"no stay has the event {name!r} after its first step of {step:g} h, so its hazard cannot be learned; "
+                "leave that kind out, or check that the onsets are hours and not labels"
+            )
+    return counts
 
 
 def _learned(

@@ -1,6 +1,7 @@
 """Recalibrating risks, and sharing them between the experts, on stays that they did not learn from."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +20,30 @@ FOR_TRAINING_STAYS = np.array([0.25, 2.0])
 SHARE_SPREAD = 0.5
 
 
+class Cases(NamedTuple):
+    """What some log odds are judged by, each [case]. They add to `baseline`. An outcome should weigh about 1 in all."""
+
+    labels: NDArray
+    weights: NDArray
+    baseline: NDArray
+
+    @classmethod
+    def of(cls, labels: NDArray, weight: float = 1.0) -> "Cases":
+        return cls(labels, np.full(len(labels), weight), np.zeros(len(labels)))
+
+    def take(self, chosen: NDArray) -> "Cases":
+        return Cases(*(part[chosen] for part in self))
+
+
+def can_calibrate(validation: Cohort) -> bool:
+    return validation.labels.nunique() == 2 or (validation.onsets is not None and validation.strata.any())
+
+
 def require_both_outcomes(validation: Cohort) -> None:
-    if validation.labels.nunique() < 2:
-        found = "labels of one class only" if validation.labels.count() else "no labels"
+    if not can_calibrate(validation):
+        found = (
+            "no event" if validation.kinds else "labels of one class only" if validation.labels.count() else "no labels"
+        )
         raise DataError(f"the validation stays have {found}; judging and recalibrating a risk needs both outcomes")
 
 
@@ -50,30 +72,26 @@ class Calibration:
         return self(log_odds) + self.shift_spread * shift + self.slope_spread * tilt * (log_odds - self.centre)
 
     @classmethod
-    def learn(
-        cls, log_odds: NDArray, labels: NDArray, weights: NDArray, prior: NDArray = FOR_NEW_STAYS
-    ) -> "Calibration":
-        """The most probable map, for flat arrays. The `weights` of one stay's rows should add up to about 1."""
-        return _most_probable(log_odds, labels, weights, prior)[0]
+    def learn(cls, log_odds: NDArray, cases: Cases, prior: NDArray = FOR_NEW_STAYS) -> "Calibration":
+        """The most probable map."""
+        return _most_probable(log_odds, cases, prior)[0]
 
 
-def learn_share(additive: NDArray, network: NDArray, labels: NDArray, expected: float) -> float:
+def learn_share(additive: NDArray, network: NDArray, cases: Cases, expected: float) -> float:
     """The posterior mean of the network's share of the log odds, given each expert's for stays that it never saw."""
     shares = expit(logit(expected) + SHARE_SPREAD * (scores := np.linspace(-4, 4, 17)))
-    costs = [
-        _most_probable(additive + share * (network - additive), labels, np.ones(len(labels)), FOR_TRAINING_STAYS)[1]
-        for share in shares
-    ]
+    costs = [_most_probable(additive + share * (network - additive), cases, FOR_TRAINING_STAYS)[1] for share in shares]
     return float(softmax(-np.array(costs) - scores**2 / 2) @ shares)
 
 
-def _most_probable(log_odds: NDArray, labels: NDArray, weights: NDArray, prior: NDArray) -> tuple[Calibration, float]:
+def _most_probable(log_odds: NDArray, cases: Cases, prior: NDArray) -> tuple[Calibration, float]:
     """The map, and minus its log posterior density."""
+    labels, weights, baseline = cases
     # Around the information-weighted centre, slope and shift are nearly independent.
-    centre = np.average(log_odds, weights=weights * expit(log_odds) * expit(-log_odds) + 1e-12)
+    centre = np.average(log_odds, weights=weights * expit(baseline + log_odds) * expit(-baseline - log_odds) + 1e-12)
 
     def mapped(parameters: NDArray) -> NDArray:
-        return np.exp(parameters[0]) * (log_odds - centre) + centre + parameters[1]
+        return baseline + np.exp(parameters[0]) * (log_odds - centre) + centre + parameters[1]
 
     def cost(parameters: NDArray) -> float:
         penalty = 2 * np.log1p((parameters / prior) ** 2 / 3).sum()

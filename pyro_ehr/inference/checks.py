@@ -22,6 +22,7 @@ from pyro_ehr.inference import risk
 from pyro_ehr.inference.calibration import Calibration
 from pyro_ehr.inference.imputation import Hidden, Imputed, batches, stay_bits
 from pyro_ehr.inference.pair import Pair
+from pyro_ehr.models.additive_hazards import AdditiveHazards
 from pyro_ehr.nn.neighbours import previous_step
 from pyro_ehr.nn.quantiles import log_density
 from pyro_ehr.runtime import seeded, unchecked
@@ -109,6 +110,7 @@ def check_outcomes(
     def chosen(batch: Batch, count: int, guided: bool) -> NDArray:
         rows = risk.expert_draws(pair, batch, guided)[0][:, 0]
         if additive := pair.core.additive:
+            assert not isinstance(additive, AdditiveHazards)
             # `drawn` widens a posterior for the model's misfit. The prior is the model's own, as in `Predictive`.
             rows = additive.drawn(rows) if guided else additive.centre(rows)
         drawn = rows.flatten(1).float().cpu().numpy()

@@ -15,23 +15,30 @@ from pyro_ehr.data.schema import default_step
 from pyro_ehr.data.splits import fold_numbers
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.inference.checks import as_tree
+from pyro_ehr.inference.incidence import Horizons
 from pyro_ehr.inference.parameters import by_fold
 from pyro_ehr.inference.posterior import Posterior, stay_ids
 from pyro_ehr.inference.results import Results
 
 
 def cross_validate(
-    train: Callable[[Cohort], Posterior], cohort: Cohort, folds: int = 5, seed: int = 0, examples: Iterable[Any] = ()
+    train: Callable[[Cohort], Posterior],
+    cohort: Cohort,
+    folds: int = 5,
+    seed: int = 0,
+    examples: Iterable[Any] = (),
+    *,
+    horizon: Horizons = None,
 ) -> Results:
     """Score each stay with a model that never saw its patient.
 
     `train` gets only the other folds. It must build its model from them, so that scaling, stopping and recalibration
-    stay inside the fold. `examples` is as in `Posterior.assess`.
+    stay inside the fold. `examples` and `horizon` are as in `Posterior.assess`.
     """
     if not isinstance(cohort, Cohort):
         raise DataError(f"expected a Cohort, not {type(cohort).__name__}")
     folds, seed = whole_number("folds", folds, 2), whole_number("seed", seed, 0)
-    numbers, parts, examples = fold_numbers(cohort.patients, cohort.labels, folds, seed), [], stay_ids(examples)
+    numbers, parts, examples = fold_numbers(cohort.patients, cohort.strata, folds, seed), [], stay_ids(examples)
     if examples:
         cohort.select(examples)
     # Each fold would otherwise choose a step of its own, and their hours would not line up.
@@ -49,7 +56,11 @@ def cross_validate(
                 "the part that it is given"
             )
         seen.add(rest.digest())
-        parts.append(posterior.assess(held, [stay for stay in examples if stay in held.stays], seed=seed))
+        parts.append(
+            posterior.assess(held, [stay for stay in examples if stay in held.stays], seed=seed, horizon=horizon)
+        )
+        if (trajectory := parts[0].trajectory) is not None and "horizon" in trajectory.dims:
+            horizon = trajectory["horizon"].to_numpy()
 
     def joined(name: str) -> xr.Dataset | None:
         found = [dataset for part in parts if (dataset := getattr(part, name)) is not None]
@@ -79,6 +90,12 @@ def _mean(datasets: list[xr.Dataset]) -> xr.Dataset:
     return xr.concat(datasets, "fold", join="outer").mean("fold") if datasets[0] else datasets[0]
 
 
+def _mean_curve(curves: list[xr.DataArray]) -> xr.DataArray:
+    """A fold's curve stays level after its last hour."""
+    hours = max((curve["hour"] for curve in curves), key=len)
+    return xr.concat([curve.reindex(hour=hours, method="ffill") for curve in curves], "fold", join="inner").mean("fold")
+
+
 def _along(group: xr.Dataset, dim: str) -> xr.Dataset:
     return group[[name for name, variable in group.items() if dim in variable.dims]]
 
@@ -92,6 +109,8 @@ def _joined_checks(trees: list[xr.DataTree], grid: Grid) -> xr.DataTree:
         groups[name] = cells.assign_coords(cell=np.arange(cells.sizes["cell"]))
         if cases := [_along(part, "case") for part in parts if "case" in part.dims]:
             groups[name] = groups[name].merge(xr.concat(cases, "case", join="inner"))
+        if "event_curve" in parts[0]:
+            groups[name] = groups[name].merge(_mean_curve([part["event_curve"] for part in parts]), join="inner")
     # Errors are in units of the whole cohort's spread, not of each fold's.
     feature = pd.Index(grid.schema.features).get_indexer(groups["constant_data"]["feature"].to_numpy())
     mean, spread = grid.moments()

@@ -5,6 +5,7 @@ That gives scores on unseen stays, while the experts as a whole learn from all.
 """
 
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +14,9 @@ from pyro_ehr.data import Cohort
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.splits import fold_numbers
-from pyro_ehr.inference import risk
+from pyro_ehr.inference import laplace
 from pyro_ehr.inference.calibration import FOR_TRAINING_STAYS, Calibration, learn_share
-from pyro_ehr.inference.laplace import Laplace
+from pyro_ehr.inference.evidence import Labels, Origins, Scored
 from pyro_ehr.inference.objective import Objective
 from pyro_ehr.inference.outline import user_functions
 from pyro_ehr.inference.pair import Pair
@@ -25,8 +26,8 @@ from pyro_ehr.models.stages import Stage, offset_stage
 
 FOLDS = 5
 OFFSET_ROUNDS = 3
-# `Laplace` takes these methods of the additive expert as given, and does not call them.
-ASSUMED = "forward", "sample_prior", "log_prior"
+# Laplace's method takes these methods of the additive expert as given, and does not call them.
+ASSUMED = "forward", "parts", "sample_prior", "log_prior"
 
 
 def cross_fits(pair: Pair, probe: Batch) -> bool:
@@ -34,7 +35,7 @@ def cross_fits(pair: Pair, probe: Batch) -> bool:
     model = pair.core
     if not model.predicts_risk or model.settings.members == 1 or model.settings.recipe == "paper":
         return False
-    return model.additive is None or _solvable(pair, probe) is not None
+    return model.additive is None or bool(_solvable(pair, probe))
 
 
 class Experts:
@@ -43,8 +44,8 @@ class Experts:
     def __init__(self, objective: Objective, cohorts: list[Cohort], grids: list[Grid], probe: Batch, seed: int) -> None:
         self.objective, self.pair, self.grids, self.seed = objective, objective.pair, grids, seed
         self.folds = [_folds(cohort, seed) for cohort in cohorts]
-        self.additive = _solvable(self.pair, probe)
-        self._laplace: Laplace | None = None
+        self.additives = _solvable(self.pair, probe)
+        self._evidence: Labels | Origins | None = None
         if cross_fits(self.pair, probe):
             grids[0].withheld = self.folds[0]
 
@@ -56,10 +57,10 @@ class Experts:
                 plan.append(stage)
                 continue
             offset = [offset_stage(self.pair.core, stage)] if self.objective.of_offset else []
-            if self.additive is None:
+            if not self.additives:
                 plan += [*offset, stage]
                 continue
-            frozen = *stage.frozen, self.additive
+            frozen = *stage.frozen, *self.additives
             network = replace(stage, experts=frozenset({"network"}), frozen=frozen, offset="frozen")
             # A GP that trains with the network changes what the additive expert reads.
             plan += [
@@ -70,58 +71,71 @@ class Experts:
         return plan
 
     def fit_additive(self) -> float:
-        self._laplace = None
-        return self.laplace.fit()
+        """Returns the loss for each stay."""
+        self._evidence = None
+        stays = sum(map(len, self.grids)) if self.pair.core.hazard else len(self.evidence.stays)
+        return sum(map(laplace.fit, self.additives, self.evidence.rows)) / stays
 
     @property
-    def laplace(self) -> Laplace:
-        assert self.additive
-        self._laplace = self._laplace or Laplace(self.pair, self.additive, self.grids, self.seed)
-        return self._laplace
+    def evidence(self) -> Labels | Origins:
+        kind = Origins if self.pair.core.hazard else Labels
+        self._evidence = self._evidence or kind(self.pair, self.grids, self.seed)
+        return self._evidence
 
-    def weigh(self, known: NDArray[np.bool_]) -> Calibration | None:
-        """Set the network's share, and return the pooled risk's recalibration. None if there are no unseen scores.
+    def weigh(self, known: NDArray[np.bool_]) -> list[Calibration | None]:
+        """Set the network's share, and return the pooled risk's recalibration, for the label or each kind of event.
 
-        `known` marks the stays, of all the cohorts, that the network had learned from before this fit.
+        There is none without unseen scores. `known` marks the stays, of all the cohorts, that the network had learned
+        from before this fit.
         """
         members, (train, *held_out) = self.pair.core.settings.members, self.grids
-        if train.withheld is None and not (held_out and self.additive):
-            return None
-        folds, labels = np.concatenate(self.folds), np.concatenate([grid.labels for grid in self.grids])
+        if train.withheld is None and not (held_out and self.additives):
+            return []
+        folds = np.concatenate(self.folds)
         unseen = (folds[:, None] == np.arange(members)) & (train.withheld is not None)
         unseen[len(train) :] = True
-        checked = unseen.any(1) & (folds >= 0) & ~np.isnan(labels) & ~known
-        if len(np.unique(labels[checked])) < 2:
-            return None
-        rows = np.concatenate([risk.by_expert(self.pair, grid) for grid in self.grids])
-        log_odds = np.mean(rows[checked, :members], 1, where=unseen[checked])
-        if self.additive:
-            additive = self.laplace.out_of_fold(folds)
-            share = learn_share(additive[checked], log_odds, labels[checked], self.additive.expected_share)
-            self.additive.share.fill_(share)
-            # Where every member has seen a stay, the network's usual score at that additive one stands in.
-            line = np.c_[additive, np.ones(len(additive))]
-            network = line @ np.linalg.lstsq(line[checked], log_odds)[0]
-            network[checked], checked = log_odds, ~np.isnan(additive)
-            log_odds = (additive + share * (network - additive))[checked]
-        return Calibration.learn(log_odds, labels[checked], np.ones(len(log_odds)), FOR_TRAINING_STAYS)
+        unseen[(folds < 0) | known] = False
+        if not unseen.any():
+            return []
+        found = self.evidence.scored(unseen.any(1), folds if self.additives else None)
+        return [
+            _weighed(scored, unseen[scored.stays], additive) for scored, additive in zip_longest(found, self.additives)
+        ]
 
 
-def _solvable(pair: Pair, probe: Batch) -> Additive | None:
-    """The additive expert, unless a user has frozen or rewritten it, fixed its site or given that another posterior."""
-    additive = pair.core.additive
-    if not isinstance(additive, Additive) or not all(p.requires_grad for p in additive.parameters()):
+def _weighed(scored: Scored, unseen: NDArray, expert: Additive | None) -> Calibration | None:
+    """`unseen` [case, member] says who has not learned from each case."""
+    cases, additive, checked = scored.cases, scored.additive, np.asarray(unseen.any(1))
+    if len(np.unique(cases.labels[checked])) < 2:
         return None
-    overridden = any(getattr(type(additive), name) is not getattr(Additive, name) for name in ASSUMED)
-    if overridden or user_functions(additive):
-        return None
+    log_odds = np.mean(scored.network[checked], 1, where=unseen[checked])
+    if expert and additive is not None:
+        share = learn_share(additive[checked], log_odds, cases.take(checked), expert.expected_share)
+        expert.share.fill_(share)
+        # Where every member has seen a stay, the network's usual score at that additive one stands in.
+        line, size = np.c_[additive, np.ones(len(additive))], np.sqrt(cases.weights[checked])
+        network = line @ np.linalg.lstsq(line[checked] * size[:, None], log_odds * size)[0]
+        network[checked], checked = log_odds, ~np.isnan(additive)
+        log_odds = (additive + share * (network - additive))[checked]
+    return Calibration.learn(log_odds, cases.take(checked), FOR_TRAINING_STAYS)
+
+
+def _solvable(pair: Pair, probe: Batch) -> list[Additive]:
+    """The additive experts, unless a user has frozen or rewritten one, fixed its site or given it another posterior."""
+    if not (additives := pair.core.additives):
+        return []
     with pair.evaluating():
-        guide, model = (trace.nodes.get("effects") for trace in pair.traces(probe))
-    own = guide and model and isinstance(guide["fn"], InformedNormal) and not model["is_observed"]
-    return additive if own else None
+        traces = pair.traces(probe)
+    for additive in additives:
+        overridden = any(getattr(type(additive), name) is not getattr(Additive, name) for name in ASSUMED)
+        guide, model = (trace.nodes.get(additive.site) for trace in traces)
+        own = guide and model and isinstance(guide["fn"], InformedNormal) and not model["is_observed"]
+        if overridden or user_functions(additive) or not own or not all(p.requires_grad for p in additive.parameters()):
+            return []
+    return additives
 
 
 def _folds(cohort: Cohort, seed: int) -> NDArray[np.intp]:
     if cohort.patients.nunique() < FOLDS:
         return np.full(len(cohort), -1)
-    return fold_numbers(cohort.patients, cohort.labels, FOLDS, seed)
+    return fold_numbers(cohort.patients, cohort.strata, FOLDS, seed)

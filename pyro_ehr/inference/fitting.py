@@ -5,6 +5,7 @@ import math
 import time
 import warnings
 from dataclasses import replace
+from itertools import cycle
 from numbers import Real
 
 import numpy as np
@@ -14,11 +15,11 @@ from pyro.infer import ELBO
 from pyro_ehr.arguments import whole_number
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.grid import Grid
-from pyro_ehr.data.schema import require_both_classes
+from pyro_ehr.data.schema import events_to_learn_from, require_both_classes
 from pyro_ehr.data.training_stays import require_unseen
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.files import PathLike
-from pyro_ehr.inference.calibration import require_both_outcomes
+from pyro_ehr.inference.calibration import can_calibrate, require_both_outcomes
 from pyro_ehr.inference.checkpoints import Checkpoints
 from pyro_ehr.inference.distributed import team_on
 from pyro_ehr.inference.experts import Experts, cross_fits
@@ -73,7 +74,8 @@ def fit(
         require_unseen((core.training_stays.trained_on | train.fingerprints()).overlap(validation), "validation")
     if core.predicts_risk:
         require_both_classes(train)
-    if core.predicts_risk != bool(train.labels.count()):
+        events_to_learn_from(train, core.schema.step)
+    if core.predicts_risk != bool(train.strata.count()):
         raise DataError("the model was built from a cohort with labels and this one has none, or the reverse")
     planned = core.stages()
     stages = [_adjusted(stage, epochs, batch_size) for stage in planned]
@@ -117,17 +119,19 @@ def fit(
             raise
         unfinished = [stage.name if stage else "additive" for stage in plan[state.stage :]]
         warnings.warn(f"fit was interrupted and kept the best weights so far; unfinished: {unfinished}", stacklevel=2)
-    calibration = experts.weigh(known)
+    calibrations = experts.weigh(known)
     # GPUs do not add up in one order. After an interrupt, the other processes may be gone.
     if state.stage == len(plan):
         team.agree_on(objective)
-        calibration = team.from_first(calibration)
+        calibrations = team.from_first(calibrations)
     posterior = Posterior(model, guide)
     posterior.history = pd.DataFrame(state.history, columns=HISTORY)
-    if calibration:
-        posterior.calibrations = dict.fromkeys(posterior.calibrations, calibration)
+    if any(calibrations):
+        # A label's one map serves both of its queries.
+        learned = zip(posterior.calibrations, cycle(calibrations))
+        posterior.calibrations |= {name: calibration for name, calibration in learned if calibration}
     # A share of a tiny cohort may hold no event. It can stop the training, but would only mislead the calibration.
-    elif core.predicts_risk and not experts.additive and held_out is not None and held_out.labels.nunique() == 2:
+    elif core.predicts_risk and not experts.additives and held_out is not None and can_calibrate(held_out):
         return posterior.calibrated_on(held_out)
     return posterior
 
@@ -135,7 +139,7 @@ def fit(
 def _fingerprint(grid: Grid) -> str:
     """A hash of the stays as training sees them, in their order."""
     digest = hashlib.sha256()
-    for array in (grid.lengths, grid.values, grid.counts, grid.treatments, grid.static, grid.labels):
+    for array in (grid.lengths, grid.values, grid.counts, grid.treatments, grid.static, grid.labels, grid.onsets):
         digest.update(array.tobytes())
     return digest.hexdigest()
 
@@ -151,11 +155,12 @@ def _split(
     train: Cohort, validation: Cohort | float | None, may_overfit: bool, seed: int
 ) -> tuple[Cohort, Cohort | None]:
     if validation is None:
-        events = train.labels.value_counts().min() if train.labels.count() else len(train) // 5
+        outcomes = train.labels if train.onsets is None else train.onsets["event"]
+        events = outcomes.value_counts().min() if outcomes.count() else len(train) // 5
         enough = events >= EVENTS_FOR_VALIDATION or (may_overfit and events >= 8 and train.patients.nunique() > 1)
         validation = float(np.clip(40 / events, 0.1, 0.15)) if enough else 0
     if isinstance(validation, Cohort):
-        if train.labels.count():
+        if train.strata.count():
             require_both_outcomes(validation)
         return train, validation
     if not isinstance(validation, Real):

@@ -4,7 +4,6 @@ Both aim at the optimum of the expert's part of the ELBO, and get there in a few
 """
 
 from copy import deepcopy
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,21 +11,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyro_ehr.data.batch import Batch
-from pyro_ehr.data.grid import Grid
 from pyro_ehr.errors import TrainingError
-from pyro_ehr.inference.pair import Pair
-from pyro_ehr.models.additive import Additive, drift
+from pyro_ehr.models.additive import Additive
+from pyro_ehr.models.additive_hazards import either_side
 from pyro_ehr.outcomes import Binary
 
 ROUNDS = 7
 # From the whole cohort's scales, this many rounds forget what a left-out fold added to them.
 ROUNDS_WITHOUT_A_FOLD = 3
-MOST_STEPS_OF_A_STAY, MOST_NUMBERS = 6, 80_000_000
 
 
 class Rows(NamedTuple):
-    """Some steps of some stays, [stay, step, ...]. `known` is the part of the log odds that the expert does not set."""
+    """Terms of the likelihood, [row, term]: a stay's steps, or an origin's steps ahead.
+
+    `columns` is [row, term or 1, column], and `known` is the part of the log odds that the expert does not set.
+    """
 
     columns: Tensor
     drifts: Tensor
@@ -35,66 +34,36 @@ class Rows(NamedTuple):
     weights: Tensor
 
     def log_odds(self, weights: Tensor) -> Tensor:
-        steady, drifting = (weights.view(2, -1) @ self.columns.flatten(0, 1).mT).view(2, *self.drifts.shape)
+        steady, drifting = (weights.view(2, -1) @ self.columns.flatten(0, 1).mT).view(2, *self.columns.shape[:2])
         return self.known + steady + drifting * self.drifts
 
+    def curvature(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For `Additive.inform`. Terms that share their columns count as one."""
+        risk, shape = self.log_odds(weights).sigmoid(), (self.columns.shape[:2].numel(), -1)
+        information, drifts = (risk * (1 - risk) * self.weights).reshape(shape), self.drifts.reshape(shape)
+        shares = torch.nn.functional.normalize(information, p=1, dim=-1, eps=1e-30)
+        mean = (shares * drifts).sum(-1)
+        spread = (shares * (drifts - mean[:, None]).square()).sum(-1).sqrt()
+        return self.columns.flatten(0, 1), either_side(mean, spread), information.sum(-1)
 
-class Laplace:
-    """The labelled stays of `grids`, each at its last step, which has no weight, and at a few drawn by their weight."""
 
-    def __init__(self, pair: Pair, additive: Additive, grids: list[Grid], seed: int) -> None:
-        self.pair, self.additive, rng = pair, additive, np.random.default_rng([seed, 5])
-        labelled = np.concatenate([~np.isnan(grid.labels) for grid in grids])
-        count = int(np.clip(2 * MOST_NUMBERS // (labelled.sum() * len(additive.base)) - 1, 1, MOST_STEPS_OF_A_STAY))
-        self.rows: Rows | None = None
-        stays, done = [], 0
-        for start, grid in zip(np.cumsum([0, *map(len, grids)]), grids, strict=False):
-            for group in grid.groups_within(*pair.core.capacity):
-                if len(group := group[labelled[start + group]]):
-                    some = self._rows_of(pair.core.place(grid.batch(group)), count, rng)
-                    self.rows = self.rows or Rows(*(part.new_empty(labelled.sum(), *part.shape[1:]) for part in some))
-                    for whole, part in zip(self.rows, some, strict=True):
-                        whole[done : done + len(group)] = part
-                    stays.append(start + group)
-                    done += len(group)
-        # The place of each row's stay among those of all the grids.
-        self.stays = np.concatenate(stays)
+def fit(additive: Additive, rows: Rows) -> float:
+    """Set the expert's scales and posterior. Returns its loss."""
+    # On a copy, as an interrupt or an error would leave a mean that belongs to other scales.
+    weights = _optimise(fitted := deepcopy(additive), rows, ROUNDS)
+    additive.load_state_dict(fitted.state_dict())
+    return -_log_likelihood(rows, weights).item()
 
-    def fit(self) -> float:
-        """Set the expert's scales and posterior. Returns its loss for each stay."""
-        assert self.rows
-        # On a copy, as an interrupt or an error would leave a mean that belongs to other scales.
-        weights = _optimise(fitted := deepcopy(self.additive), self.rows, ROUNDS)
-        self.additive.load_state_dict(fitted.state_dict())
-        return -_log_likelihood(self.rows, weights).item() / len(self.stays)
 
-    def out_of_fold(self, folds: NDArray) -> NDArray:
-        """Each stay's last log odds from a fit without its fold, scales included. NaN where the fold is -1."""
-        assert self.rows
-        log_odds = np.full(len(folds), np.nan)
-        for fold in np.unique(folds[folds >= 0]):
-            left_out = folds[self.stays] == fold
-            rest = self.rows._replace(weights=self.rows.weights * self.rows.weights.new_tensor(~left_out[:, None]))
-            weights = _optimise(deepcopy(self.additive), rest, ROUNDS_WITHOUT_A_FOLD)
-            log_odds[self.stays[left_out]] = self.rows.log_odds(weights)[:, -1].cpu().numpy()[left_out]
-        return log_odds
-
-    def _rows_of(self, batch: Batch, count: int, rng: np.random.Generator) -> Rows:
-        model = self.pair.core
-        every = torch.arange(batch.steps, device=model.device).expand(len(batch), -1)
-        running = model.step_weights(batch, every, additive=True).cumsum(-1)
-        levels = running.new_tensor((np.arange(count) + rng.random((len(batch), count))) / count) * running[:, -1:]
-        steps = torch.cat([(running[:, None] < levels[..., None]).sum(-1), batch.last[:, None]], -1)
-        weights = model.weights["outcome"] * running[:, -1:] / count * (torch.arange(count + 1).to(steps) < count)
-        known = torch.full_like(weights, model.base_log_odds)
-        if model.has_offset:
-            asking = replace(self.pair.asking(batch, "trajectory"), experts=frozenset({"additive"}))
-            if (offset := self.pair.run(asking, 16)[0].get("offset")) is not None:
-                known = known + offset.reshape(-1, len(batch), batch.steps).mean(0).gather(-1, steps)
-        with self.pair.evaluating():
-            assert model.summaries
-            inputs = model.summaries(batch, steps, model.estimate(batch))
-            return Rows(self.additive.columns(inputs), drift(inputs), known, batch.labels[:, None], weights)
+def out_of_fold(additive: Additive, rows: Rows, folds: NDArray) -> NDArray:
+    """[row, term] the log odds from a fit without the row's fold, scales included. NaN where the fold is -1."""
+    log_odds = np.full(rows.known.shape, np.nan)
+    for fold in np.unique(folds[folds >= 0]):
+        left_out = folds == fold
+        rest = rows._replace(weights=rows.weights * rows.weights.new_tensor(~left_out[:, None]))
+        weights = _optimise(deepcopy(additive), rest, ROUNDS_WITHOUT_A_FOLD)
+        log_odds[left_out] = rows.log_odds(weights).cpu().numpy()[left_out]
+    return log_odds
 
 
 def _log_likelihood(rows: Rows, weights: Tensor) -> Tensor:
@@ -109,8 +78,7 @@ def _optimise(additive: Additive, rows: Rows, rounds: int) -> Tensor:
         if done:
             _update_scales(additive, weights)
         weights = _mode(additive, rows, weights, 4 if done < rounds else 10)
-        risk = rows.log_odds(weights).sigmoid()
-        additive.inform(rows.columns.flatten(0, 1), rows.drifts.flatten(), (risk * (1 - risk) * rows.weights).flatten())
+        additive.inform(*rows.curvature(weights))
     if not weights.isfinite().all():
         raise TrainingError("the additive expert's weights are not finite; the likely cause is an offset that is not")
     additive.whitened_mean.copy_(

@@ -4,22 +4,25 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from pyro.poutine.runtime import am_i_wrapped
 from scipy.special import expit
 
 from pyro_ehr.arguments import tails
+from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.time import Duration, to_hours
-from pyro_ehr.errors import ModelFileError, PyroEHRError
+from pyro_ehr.errors import ModelFileError, PyroEHRError, SettingError
 from pyro_ehr.files import PathLike, atomic_path
-from pyro_ehr.inference import imputation, risk
+from pyro_ehr.inference import imputation, incidence, risk
 from pyro_ehr.inference.calibration import Calibration
 from pyro_ehr.inference.record import ONLY_STAY, Entries, Kind, Record
+from pyro_ehr.inference.risk_tables import every_horizon
 from pyro_ehr.inference.snapshot import Snapshot
 from pyro_ehr.inference.storage import require_known_format
 from pyro_ehr.runtime import TURN
@@ -58,12 +61,29 @@ class Monitor:
 
     It keeps the model's state at the start of recent steps, so an update runs one step. A model that has no such state,
     or that a user has changed, runs the whole stay again instead.
+
+    Attributes:
+        horizon, event: for outcomes in time, the hours and the kind that the risk is for.
     """
 
-    def __init__(self, pair: Snapshot, calibration: Calibration, record: Record, interval: float) -> None:
+    def __init__(
+        self,
+        pair: Snapshot,
+        calibrations: Mapping[str, Calibration],
+        record: Record,
+        interval: float,
+        horizon: Duration | None = None,
+        event: str | None = None,
+    ) -> None:
         tails(interval)
-        self._pair, self._calibration, self._record, self.interval = pair, calibration, record, float(interval)
+        self._pair, self._calibrations, self._record, self.interval = pair, calibrations, record, float(interval)
         self._states: dict[int, Any] = {0: None}
+        self._kinds, self.horizon, self.event = list(pair.core.schema.onsets), None, None
+        if self._kinds or horizon is not None or event is not None:
+            one = None if horizon is None else to_hours(horizon, "horizon")
+            self.horizon, self.event = float(incidence.horizons_of(pair.core, one)), event or self._kinds[0]
+            if self.event not in self._kinds:
+                raise SettingError(f"event={event!r} is not among the model's kinds, {self._kinds}")
 
     @property
     def time(self) -> float:
@@ -104,7 +124,7 @@ class Monitor:
             last = record.step_of(now)
             self._forget_after(min(step, last))
             try:
-                result = Risk(now, *self._band_at(last))
+                result = Risk(now, *self._risk_at(last))
             except BaseException:
                 self._record = earlier
                 self._forget_after(min(step, last))
@@ -118,6 +138,14 @@ class Monitor:
         table = imputation.impute(self._pair, grid, pd.Index([0]), interval=self.interval)
         return table.isel(stay=0, time=-1, drop=True).to_dataframe()
 
+    def incidence(self) -> pd.DataFrame:
+        """risk, low and high by (ahead, event), as `Posterior.incidence` gives them from the current step's end."""
+        hours = every_horizon(self._pair.core)
+        with TURN:
+            found = self._last_step(self._record.step_of(self.time), partial(self._within, hours))
+        index = pd.MultiIndex.from_product([hours, self._kinds], names=["ahead", "event"])
+        return pd.DataFrame(found.reshape(3, -1).T, index, ["risk", "low", "high"])
+
     def save(self, path: PathLike) -> None:
         """Write the stay's record, from which the state follows. The file holds patient data."""
         record = [[*key, value] for step in self._record.steps.values() for key, value in step.items()]
@@ -127,11 +155,12 @@ class Monitor:
         saved = {"format": FORMAT, "interval": self.interval, "static": static, "record": record}
         saved["stay"] = np.asarray(self._record.stay).item()
         saved["accepted"] = list(self._record.accepted)
+        saved |= {"horizon": self.horizon, "event": self.event}
         with atomic_path(path) as scratch:
             scratch.write_text(json.dumps(saved))
 
     @classmethod
-    def restore(cls, pair: Snapshot, calibration: Calibration, path: PathLike) -> "Monitor":
+    def restore(cls, pair: Snapshot, calibrations: Mapping[str, Calibration], path: PathLike) -> "Monitor":
         try:
             saved = json.loads(Path(path).read_bytes())
             require_known_format(path, saved["format"], FORMAT)
@@ -148,7 +177,7 @@ class Monitor:
                     entries = record.amended(hours, {}, ())
                 record = record.replacing(record.step_of(hours), entries)
             record.accepted = saved.get("accepted", ())
-            monitor = cls(pair, calibration, record, saved["interval"])
+            monitor = cls(pair, calibrations, record, saved["interval"], saved.get("horizon"), saved.get("event"))
         except PyroEHRError:
             raise
         except (ValueError, KeyError, TypeError) as error:
@@ -158,23 +187,32 @@ class Monitor:
     def _forget_after(self, changed: int) -> None:
         self._states = {step: state for step, state in self._states.items() if step <= changed}
 
-    def _band_at(self, last: int) -> list[float]:
+    def _risk_at(self, last: int) -> list[float]:
         if not self._pair.core.predicts_risk:
             return [math.nan] * 3
+        if self.event is not None:
+            found = self._last_step(last, partial(self._within, np.array([self.horizon])))
+            return found[:, 0, self._kinds.index(self.event)].tolist()
+        band = self._last_step(last, lambda batch: risk.band(self._pair, batch, self.interval))
+        return expit(self._calibrations["trajectory"].band(band, self.interval)).tolist()
+
+    def _within(self, hours: NDArray, batch: Batch) -> tuple[NDArray, Any]:
+        return incidence.band(self._pair, batch, self._calibrations, self.interval, hours)
+
+    def _last_step(self, last: int, run: Callable[[Batch], tuple[NDArray, Any]]) -> NDArray:
+        """[3, ...] at the step `last`, where `run` gives a band [3, stay, step, ...] and the model's state."""
         # Handlers around this call would leave their mark on a state.
         carries = self._pair.may_carry_state and not am_i_wrapped()
-        start = max(self._states) if carries else 0
+        start = max(step for step in self._states if step <= last) if carries else 0
         # The last step goes alone, as more may still arrive in it.
         for first, steps in [(start, last - start), (last, 1)] if carries else [(0, last + 1)]:
             if steps:
                 batch = self._pair.asking(self._record.grid(first, steps).batch(ONLY_STAY), "trajectory")
-                band, state = risk.band(
-                    self._pair, replace(batch, start=first, state=self._states[first]), self.interval
-                )
+                band, state = run(replace(batch, start=first, state=self._states[first]))
                 if carries and state is None:
                     self._pair.may_carry_state = False
-                    return self._band_at(last)
+                    return self._last_step(last, run)
                 if carries:
                     self._states[first + steps] = state
         self._states = {step: state for step, state in self._states.items() if not 0 < step <= last - KEPT_STEPS}
-        return expit(self._calibration.band(band[:, 0, -1], self.interval)).tolist()
+        return band[:, 0, -1]

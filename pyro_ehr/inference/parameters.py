@@ -1,6 +1,6 @@
 """A model's parameters under readable names, as variables of ArviZ's `posterior` group."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -42,10 +42,13 @@ def drawn(pair: Pair, cohort: Cohort, draws: int) -> Groups:
     """What `Posterior.parameters` describes, for a conformed cohort."""
     model, found = pair.core, xr.Dataset()
     with pair.evaluating():
-        if isinstance(model.additive, Additive):
+        if model.additives:
             by_id = cohort.stays[np.argsort(cohort.stays.astype(str))]
-            sample = cohort.select(np.random.default_rng(0).permutation(by_id)[:MOST_STAYS])
-            found = _of_additive(pair, model.additive, model.grid(sample), draws)
+            sample = model.grid(cohort.select(np.random.default_rng(0).permutation(by_id)[:MOST_STAYS]))
+            found, *others = (_of_additive(pair, additive, sample, draws) for additive in model.additives)
+            if model.hazard:
+                kinds, varying = pd.Index(list(model.schema.onsets), name="event"), _with_draws(found)
+                found = xr.concat([found, *others], kinds, data_vars=varying).transpose(*SAMPLE, ...)
         # The VRNN's GP is matched to moments and only ties imputed cells together, so it describes nothing learned.
         if isinstance(model, MGPMS):
             found = found.merge(_of_gp(model).expand_dims(chain=1, draw=draws))
@@ -70,23 +73,27 @@ def by_fold(folds: Sequence[xr.DataTree]) -> Groups:
 
 def _grouped(found: xr.Dataset) -> Groups:
     """What describes the draws lies apart from them: as coordinates, it would break ArviZ's joint summaries."""
-    draws = [name for name, variable in found.items() if "draw" in variable.dims]
+    draws = _with_draws(found)
     return {"posterior": found[draws], "constant_data": found[[name for name in found if name not in draws]]}
+
+
+def _with_draws(found: xr.Dataset) -> list[Hashable]:
+    return [name for name, variable in found.items() if "draw" in variable.dims]
 
 
 def _of_additive(pair: Pair, additive: Additive, grid: Grid, draws: int) -> xr.Dataset:
     model, schema, inputs = pair.core, grid.schema, []
     assert model.summaries
     one = pair.asking(grid.batch(np.arange(1)), "risk")
-    effects = pair.run(one, draws)[0]["effects"].reshape(-1, len(additive.base)).expand(draws, -1)
+    effects = pair.run(one, draws)[0][additive.site].reshape(-1, len(additive.base)).expand(draws, -1)
     for _, batch in risk.batches(pair, grid, "risk"):
         inputs.append(model.summaries(batch, batch.last[:, None], estimate := model.estimate(batch)))
     sources = _sources(schema)
     made_up = _made_up(one, grid, sources)
     # The model's estimate of a value that is held is that value. Its uncertainty is the same in each, and cancels.
     estimate = estimate and (made_up.values, torch.zeros_like(made_up.values))
-    held = _terms(additive, model.summaries(made_up, made_up.last[:, None], estimate))
-    real = torch.cat([_terms(additive, part) for part in inputs])
+    held = _terms(model, additive, model.summaries(made_up, made_up.last[:, None], estimate))
+    real = torch.cat([_terms(model, additive, part) for part in inputs])
 
     names = [source.name for source in sources]
     relevance, changes = {}, {}
@@ -100,10 +107,10 @@ def _of_additive(pair: Pair, additive: Additive, grid: Grid, draws: int) -> xr.D
     return xr.merge([spread.rename("relevance"), _contrasts(changes), _curves(changes, schema)])
 
 
-def _terms(additive: Additive, inputs: Inputs) -> Tensor:
+def _terms(model: Model, additive: Additive, inputs: Inputs) -> Tensor:
     """[stay, weight] what each entry of "effects" multiplies at the one step of `inputs`."""
     columns = additive.columns(inputs)[:, 0]
-    return torch.cat([columns, columns * drift(inputs)], -1) * additive.scales()
+    return torch.cat([columns, columns * (0 if model.hazard else drift(inputs))], -1) * additive.scales()
 
 
 def _sources(schema: Schema) -> list[Source]:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 from scipy.special import expit
 
 from pyro_ehr.arguments import require_room, tails, whole_number
@@ -22,12 +23,15 @@ from pyro_ehr.data.time import TOLERANCE, Duration, step_index, to_hours
 from pyro_ehr.data.training_stays import require_unseen
 from pyro_ehr.errors import LimitError, SettingError
 from pyro_ehr.files import PathLike
-from pyro_ehr.inference import checks, imputation, parameters, risk, storage
+from pyro_ehr.inference import checks, event_curves, imputation, incidence, parameters, risk, risk_tables, storage
 from pyro_ehr.inference.calibration import Calibration, require_both_outcomes
+from pyro_ehr.inference.evidence import Origins
+from pyro_ehr.inference.incidence import Horizons
 from pyro_ehr.inference.monitor import Monitor
 from pyro_ehr.inference.pair import Program
 from pyro_ehr.inference.record import Record, as_names
 from pyro_ehr.inference.results import Results
+from pyro_ehr.inference.risk_tables import Stays
 from pyro_ehr.inference.snapshot import Snapshot
 from pyro_ehr.models.additive import Additive
 
@@ -35,14 +39,6 @@ HISTORY = ["stage", "epoch", "train_loss", "validation_loss", "seconds"]
 MAX_GB = 4.0
 HOLD_OUT = 0.1
 DIAGNOSED_STAYS = 200
-
-
-class _Stays(NamedTuple):
-    """A conformed cohort, with each stay's caution and whether the model was trained on it."""
-
-    cohort: Cohort
-    cautions: pd.Series
-    seen: pd.Series
 
 
 class Posterior:
@@ -54,13 +50,13 @@ class Posterior:
     Attributes:
         model, guide: those that it was made from, to train further. Results come from a copy.
         history: one row for each epoch of `fit`.
-        calibrations: the map of the log odds, for "risk" and for "trajectory".
+        calibrations: the map of the log odds, for "risk" and for "trajectory", or for each kind of event.
     """
 
     def __init__(self, model: Program, guide: Program) -> None:
         self.model, self.guide, self._pair = model, guide, Snapshot(model, guide)
         self.history = pd.DataFrame(columns=HISTORY)
-        self.calibrations = {"risk": Calibration(), "trajectory": Calibration()}
+        self.calibrations = dict.fromkeys(self.schema.onsets or ("risk", "trajectory"), Calibration())
 
     def __repr__(self) -> str:
         schema = self.schema
@@ -81,23 +77,59 @@ class Posterior:
     def schema(self) -> Schema:
         return self._pair.core.schema
 
-    def predict(self, cohort: Cohort, interval: float = 0.9, *, past_window: bool = False) -> xr.Dataset:
+    @property
+    def horizon(self) -> float | None:
+        """For outcomes in time, the longest that a risk can be asked for, in hours."""
+        return self._pair.core.settings.horizon
+
+    def predict(
+        self, cohort: Cohort, interval: float = 0.9, *, past_window: bool = False, horizon: Horizons = None
+    ) -> xr.Dataset:
         """risk, low, high, hour and caution over (stay). `hour` is the stay's end or the model's window, if earlier.
 
         `caution` says how a record is unlike those of training, and is empty for most. With `past_window`, a longer
         stay is scored at its own end, and has a caution.
+
+        For outcomes in time, the risk is that of each kind of event coming first, within `horizon` (by default the
+        longest) of the step's end. It is NaN once an event has happened. Several kinds add the dimension `event`, and a
+        list of horizons the dimension `horizon`.
         """
-        return self._risks(self._conformed(cohort, past_window), "risk", interval)
+        return self._risks(self._conformed(cohort, past_window), "risk", interval, self._hours(horizon))
 
     def trajectory(
-        self, cohort: Cohort, interval: float = 0.9, max_gb: float = MAX_GB, *, past_window: bool = False
+        self,
+        cohort: Cohort,
+        interval: float = 0.9,
+        max_gb: float = MAX_GB,
+        *,
+        past_window: bool = False,
+        horizon: Horizons = None,
     ) -> xr.Dataset:
         """As `predict`, with risk, low and high over (stay, time), NaN after `hour`. Time t uses nothing later."""
-        return self._trajectory(self._conformed(cohort, past_window), interval, max_gb)
+        return self._trajectory(self._conformed(cohort, past_window), interval, max_gb, self._hours(horizon))
+
+    def incidence(
+        self, cohort: Cohort, at: Duration | None = None, interval: float = 0.9, max_gb: float = MAX_GB
+    ) -> xr.Dataset:
+        """As `predict` for every horizon: each kind's cumulative incidence over (stay, ahead, event).
+
+        It starts from the hour `at`, by default each record's end, and is NaN for a stay that is not at risk then.
+        """
+        core = self._pair.core
+        size, hour = len(risk_tables.every_horizon(core)), None if at is None else risk_tables.origin_hour(core, at)
+        stays = self._conformed(cohort.until(hour) if hour and isinstance(cohort, Cohort) else cohort)
+        require_room(
+            24.0 * len(cohort) * size * len(self.schema.onsets), max_gb, "take stays in parts with `cohort.select`"
+        )
+        return risk_tables.curves(self._pair, self.calibrations, stays, interval, hour)
 
     def by_expert(self, cohort: Cohort) -> xr.Dataset:
         """Each expert's own risk over (expert, stay), before recalibration, and its share of `predict`'s log odds."""
         cohort, additive = self._conformed(cohort).cohort, self._pair.core.additive
+        if self.horizon:
+            raise SettingError(
+                "`by_expert` is for a label; for outcomes in time, compare with a fit with additive=False"
+            )
         if not isinstance(additive, Additive):
             raise SettingError("this model has no additive expert to tell apart; `predict` gives its risk")
         rows, share = risk.by_expert(self._pair, self._pair.core.grid(cohort)), additive.share.item()
@@ -183,6 +215,8 @@ class Posterior:
         if core.predicts_risk and cohort.labels.count():
             cases, calibration = cohort.select(cohort.labels.notna()), self.calibrations["risk"]
             outcomes = checks.check_outcomes(self._pair, core.grid(cases), cases.stays, calibration, *counts, seed)
+        if core.hazard and cohort.onsets is not None:
+            outcomes = event_curves.check_onsets(self._pair, grid, self.calibrations, *counts, seed)
         return checks.as_tree(measurements, outcomes, parameters.drawn(self._pair, cohort, draws))
 
     def parameters(self, cohort: Cohort, draws: int = 1000) -> xr.DataTree:
@@ -192,13 +226,23 @@ class Posterior:
         input holds one value rather than the typical one; and `relevance` (source), the standard deviation of an
         input's contribution over the stays of `cohort`. Of MGP-MS's GP, as points that every draw repeats:
         `length_scale` (component) in hours, `correlation` (pair), and `noise` (series) in standard deviations.
-        `constant_data` has the curves' `held` and `typical` values, and their `unit`.
+        `constant_data` has the curves' `held` and `typical` values, and their `unit`. For outcomes in time, the
+        expert's are over `event` too, and are changes in the log odds of a hazard a few steps ahead.
         """
         draws = whole_number("draws", draws, 1)
         return checks.as_tree(parameters.drawn(self._pair, self.schema.conform(cohort)[0], draws))
 
-    def assess(self, cohort: Cohort, examples: Iterable[Any] = (), draws: int = 100, seed: int = 0) -> Results:
-        """Everything that `evaluation.report` shows. `examples` names stays to show one by one."""
+    def assess(
+        self, cohort: Cohort, examples: Iterable[Any] = (), draws: int = 100, seed: int = 0, *, horizon: Horizons = None
+    ) -> Results:
+        """Everything that `evaluation.report` shows. `examples` names stays to show one by one.
+
+        For outcomes in time, `horizon` is one or several; by default a quarter, a half and the whole of the longest.
+        """
+        if self.horizon and horizon is None:
+            every = risk_tables.every_horizon(self._pair.core)
+            horizon = [every[-(-len(every) // part) - 1] for part in (4, 2, 1)]
+        hours = self._hours(horizon)
         core, stays, shown = self._pair.core, self._conformed(cohort), None
         cohort, scored = stays.cohort, scorable(stays.cohort, stays.seen)
         if examples := stay_ids(examples):
@@ -211,8 +255,10 @@ class Posterior:
             model=type(core).__name__,
             window=self.schema.window,
             population=self.schema.population,
-            risk=self._risks(stays, "risk", 0.9) if core.predicts_risk else None,
-            trajectory=self._trajectory(stays, 0.9, MAX_GB) if core.predicts_risk else None,
+            risk=self._risks(stays, "risk", 0.9, None) if core.predicts_risk and hours is None else None,
+            trajectory=self._trajectory(stays, 0.9, MAX_GB, hours if hours is None else hours.reshape(-1))
+            if core.predicts_risk
+            else None,
             checks=self._checks(cohort if scored.all() else cohort.select(scored), draws, seed),
             history=self.history,
             diagnostics=self._diagnostics(cohort),
@@ -245,6 +291,8 @@ class Posterior:
         *,
         units: Mapping[str, str] | None = None,
         accept: str | Iterable[str] = (),
+        horizon: Duration | None = None,
+        event: str | None = None,
     ) -> Monitor:
         """Follow one stay as its data arrive.
 
@@ -252,30 +300,34 @@ class Posterior:
             stay: its id, for a model that reads `batch.ids`.
             units: the feed's unit for each feature, to compare with the model's.
             accept: inputs whose values and units are right although the model doubts them.
+            horizon, event: for outcomes in time, what the risk is of; by default the longest, and the first kind.
         """
         accepted = as_names(accept)
         self.schema.check_names([name for name in accepted if name not in self.schema.covariates], [], [])
         self.schema.check_units({name: unit for name, unit in (units or {}).items() if name not in accepted})
         record = Record(self._pair.core, {} if static is None else static, stay, accepted)
-        return Monitor(self._pair, self.calibrations["trajectory"], record, interval)
+        return Monitor(self._pair, self.calibrations, record, interval, horizon, event)
 
     def restore_monitor(self, path: PathLike) -> Monitor:
         """Go on from `Monitor.save`."""
-        return Monitor.restore(self._pair, self.calibrations["trajectory"], path)
+        return Monitor.restore(self._pair, self.calibrations, path)
 
     def recalibrate(self, validation: Cohort) -> "Posterior":
         """A posterior whose risks are recalibrated on labelled stays that the model was not trained on."""
         validation, _, seen = self._conformed(validation)
         require_both_outcomes(validation)
-        require_unseen(seen[validation.labels.notna()], "validation")
+        require_unseen(seen[validation.strata.notna()], "validation")
         return self.calibrated_on(validation)
 
     def calibrated_on(self, validation: Cohort) -> "Posterior":
         """`recalibrate` without its checks, for conformed stays that `fit` has held out."""
-        grid = self._pair.core.grid(validation.select(validation.labels.notna()))
+        grid = self._pair.core.grid(validation.select(validation.strata.notna()))
+        recalibrated = copy(self)
+        if self.horizon:
+            recalibrated.calibrations = Origins(self._pair, [grid], seed=0).calibrations()
+            return recalibrated
         running = risk.learn_calibration(self._pair, grid, "trajectory")
         final = risk.learn_calibration(self._pair, grid, "risk") if self._pair.core.has_final_readout else running
-        recalibrated = copy(self)
         recalibrated.calibrations = {"risk": final, "trajectory": running}
         return recalibrated
 
@@ -283,12 +335,12 @@ class Posterior:
         """Write one file, atomically. It holds no stay's id or record."""
         storage.write(path, self._pair, self.calibrations, self.history)
 
-    def _conformed(self, cohort: Cohort, past_window: bool = False) -> _Stays:
+    def _conformed(self, cohort: Cohort, past_window: bool = False) -> Stays:
         conformed, cautions = self.schema.conform(cohort, cut=not past_window)
         self.schema.check_outcome(conformed)
         is_training_cohort = len(cohort) == self.schema.stays and cohort.digest() == self.schema.digest
         seen = self._pair.core.training_stays.overlap(conformed) | is_training_cohort
-        return _Stays(conformed, cautions.mask(seen, (SEEN + "; " + cautions).str.removesuffix("; ")), seen)
+        return Stays(conformed, cautions.mask(seen, (SEEN + "; " + cautions).str.removesuffix("; ")), seen)
 
     def _steps(self, cohort: Cohort) -> pd.Series:
         return pd.Series(step_index(cohort.lengths, self.schema.step) + 1, cohort.stays)
@@ -309,26 +361,18 @@ class Posterior:
             self._pair, grid, cohort.stays, interval=interval, draws=draws, seed=seed, future=future
         )
 
-    def _trajectory(self, stays: _Stays, interval: float, max_gb: float) -> xr.Dataset:
-        steps = self._steps(stays.cohort)
-        remedy = f"take stays in parts with `cohort.select`{_longest(steps)}"
-        require_room(24.0 * len(steps) * steps.max(), max_gb, remedy)
-        return self._risks(stays, "trajectory", interval)
+    def _hours(self, horizon: Horizons) -> NDArray | None:
+        return None if horizon is None and not self.horizon else incidence.horizons_of(self._pair.core, horizon)
 
-    def _risks(self, stays: _Stays, query: Query, interval: float) -> xr.Dataset:
-        tails(interval)
-        cohort, cautions, seen = stays
-        log_odds = risk.log_odds(self._pair, self._pair.core.grid(cohort), query, interval)
-        risks = expit(self.calibrations[query].band(log_odds, interval))
-        result = xr.Dataset(
-            {name: (("stay", "time"), values) for name, values in zip(("risk", "low", "high"), risks, strict=True)},
-            {"stay": cohort.stays, "time": self.schema.times(risks.shape[-1])},
-            {"interval": interval},
-        ).assign(hour=("stay", cohort.lengths.to_numpy()), caution=("stay", cautions.to_numpy(object)))
-        if seen.any():
-            # So that the scores know of them when they are given `result["risk"]` alone.
-            result["risk"].attrs["seen"] = list(cohort.stays[seen].astype(str))
-        return result.isel(time=0, drop=True) if query == "risk" else result
+    def _trajectory(self, stays: Stays, interval: float, max_gb: float, hours: NDArray | None) -> xr.Dataset:
+        steps, risks = self._steps(stays.cohort), 1 if hours is None else hours.size * len(self.schema.onsets)
+        remedy = f"take stays in parts with `cohort.select`{_longest(steps)}"
+        require_room(24.0 * len(steps) * steps.max() * risks, max_gb, remedy)
+        return self._risks(stays, "trajectory", interval, hours)
+
+    def _risks(self, stays: Stays, query: Query, interval: float, hours: NDArray | None) -> xr.Dataset:
+        result = risk_tables.risks(self._pair, self.calibrations, stays, query, interval, hours)
+        return risk_tables.narrowed(result, hours)
 
 
 def stay_ids(stays: Iterable[Any]) -> list[Any]:

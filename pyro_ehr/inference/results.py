@@ -16,8 +16,8 @@ class Results:
         cohort: the stays as the model saw them, with their labels, patients and static covariates.
         model: the model's name.
         window, population: those of the training cohort, which say whom the risk applies to.
-        risk: as from `Posterior.predict`; None for a model that was trained without labels.
-        trajectory: as from `Posterior.trajectory`; None likewise.
+        risk: as from `Posterior.predict`; None for a model that was trained without labels, or on outcomes in time.
+        trajectory: as from `Posterior.trajectory`; None without an outcome. Outcomes in time have a list of horizons.
         checks: as from `Posterior.posterior_predictive`.
         history: as `Posterior.history`, with a column `fold` after cross-validation.
         diagnostics: what the model shows of its workings: `correlation` (feature, other_feature) for MGP-MS, and

@@ -12,9 +12,10 @@ from pyro_ehr.arguments import tails
 from pyro_ehr.data.batch import Batch, Query
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.errors import DataError, TrainingError
-from pyro_ehr.inference.calibration import Calibration
+from pyro_ehr.inference.calibration import Calibration, Cases
 from pyro_ehr.inference.pair import Pair
 from pyro_ehr.models.additive import Additive
+from pyro_ehr.models.additive_hazards import AdditiveHazards
 
 DRAWS = 64
 # The weights' draws are cheap, and with too few of them the interval would miss the model's own uncertainty.
@@ -23,12 +24,12 @@ LEAST_WEIGHT_DRAWS = 16
 MOST_LOG_ODDS = 35.0
 
 
-def expert_draws(pair: Pair, batch: Batch, guided: bool = True) -> tuple[Tensor, Any]:
+def expert_draws(pair: Pair, batch: Batch, guided: bool = True, draws: int | None = None) -> tuple[Tensor, Any]:
     """The log odds [stay, step, draw, row] over the weights and the latent paths, and the model's state."""
     if not pair.core.predicts_risk:
         raise DataError("this model was trained without labels, so it imputes and gives no risk")
-    count = DRAWS if isinstance(pair.core.additive, Additive) else max(LEAST_WEIGHT_DRAWS, DRAWS // pair.core.paths)
-    sites, state = pair.run(batch, count, guided)
+    count = DRAWS if pair.core.additives else max(LEAST_WEIGHT_DRAWS, DRAWS // pair.core.paths)
+    sites, state = pair.run(batch, draws or count, guided)
     rows = sites["log_odds"].movedim((-3, -1), (0, 1))
     return rows.reshape(*rows.shape[:2], -1, rows.shape[-1]), state
 
@@ -36,13 +37,18 @@ def expert_draws(pair: Pair, batch: Batch, guided: bool = True) -> tuple[Tensor,
 def band(pair: Pair, batch: Batch, interval: float) -> tuple[NDArray[np.float64], Any]:
     """[3, stay, step] the pooled log odds of the risk and of its interval's ends, and the model's state."""
     (rows, state), additive = expert_draws(pair, batch), pair.core.additive
-    if not rows.isfinite().all():
-        raise TrainingError("the model gives risks that are not finite; its training has diverged")
+    require_finite(rows)
+    assert not isinstance(additive, AdditiveHazards)
     if not isinstance(additive, Additive):
         return summarise((additive.drawn(rows) if additive else rows.flatten(2)).float().cpu().numpy(), interval), state
     risk, mean, spread = (part.double().cpu().numpy() for part in additive.moments(rows))
     low, high = (mean + spread * score for score in ndtri(tails(interval)))
     return np.array([risk, np.minimum(low, risk), np.maximum(high, risk)]).clip(-MOST_LOG_ODDS, MOST_LOG_ODDS), state
+
+
+def require_finite(rows: Tensor) -> None:
+    if not rows.isfinite().all():
+        raise TrainingError("the model gives risks that are not finite; its training has diverged")
 
 
 def by_expert(pair: Pair, grid: Grid) -> NDArray[np.float64]:
@@ -55,8 +61,9 @@ def by_expert(pair: Pair, grid: Grid) -> NDArray[np.float64]:
     return rows[np.argsort(stays)].astype(np.float64)
 
 
-def batches(pair: Pair, grid: Grid, query: Query) -> Iterator[tuple[NDArray, Batch]]:
-    for group in grid.groups_within(*pair.core.capacity):
+def batches(pair: Pair, grid: Grid, query: Query, wanted: NDArray | None = None) -> Iterator[tuple[NDArray, Batch]]:
+    """Of all stays, or of those under the mask `wanted`."""
+    for group in grid.groups_within(*pair.core.capacity, wanted):
         yield group, pair.asking(grid.batch(group), query)
 
 
@@ -88,4 +95,4 @@ def learn_calibration(pair: Pair, grid: Grid, query: Query) -> Calibration:
     centre = log_odds(pair, grid, query, 0.9)[0]
     known = ~np.isnan(centre)
     labels = np.broadcast_to(grid.labels[:, None], centre.shape)[known]
-    return Calibration.learn(centre[known], labels, np.full(len(labels), len(grid) / len(labels)))
+    return Calibration.learn(centre[known], Cases.of(labels, len(grid) / len(labels)))

@@ -26,6 +26,7 @@ class Additive(nn.Module):
     the data's information, `factor` factor' + diag(`rest`).
 
     Attributes:
+        site: the name of its effects' site.
         sources: their names.
         share: the network's share of the pooled log odds.
     """
@@ -47,14 +48,16 @@ class Additive(nn.Module):
     rest: Tensor
     share: Tensor
 
-    def __init__(self, summaries: Summaries, schema: Schema, settings: Settings) -> None:
+    def __init__(self, summaries: Summaries, schema: Schema, settings: Settings, kind: str | None = None) -> None:
         super().__init__()
+        self.site = "effects" if kind is None else f"effects on {kind}"
         # The extremes are left to the network: here they add more noise than signal.
         self.channels = channels = summaries.channels - summaries.extremes
         self.ramps, features = Ramps(summaries), summaries.features
         self.sources = [*schema.features, *schema.static_columns, *schema.treatments, "time"]
         static, treatments, time = len(schema.static_columns), len(schema.treatments), len(self.sources) - 1
-        of_context = [*range(features, features + static), *[*range(time - treatments, time)] * 3, time, time]
+        of_context = [*range(features, features + static), *[*range(time - treatments, time)] * 3]
+        of_context += [time] * summaries.clocks
         by_feature = settings.effect_scale * (self.USUAL_FEATURES / features) ** 0.5
         # For each column, its source, its channel and its base scale.
         lines = [(source, channel, by_feature) for channel in range(channels) for source in range(features)]
@@ -83,17 +86,23 @@ class Additive(nn.Module):
         self.log_information = nn.Parameter(torch.zeros(rank + 1))
         self.register_buffer("factor", torch.randn(size, rank))
         self.register_buffer("rest", torch.zeros(size))
-        events = schema.labelled * min(schema.event_rate, 1 - schema.event_rate)
-        self.base_log_odds = float(logit(schema.event_rate))
+        events = (
+            schema.labelled * min(schema.event_rate, 1 - schema.event_rate) if kind is None else schema.onsets[kind]
+        )
+        # A hazard's scores are departures from its baseline already.
+        self.base_log_odds = float(logit(schema.event_rate)) if kind is None else 0.0
         # A network needs more events than this expert does.
         self.expected_share = 0.52 * events / (events + 25)
         self.register_buffer("share", torch.tensor(self.expected_share))
 
     def forward(self, inputs: Inputs, effects: Tensor) -> Tensor:
         """From `effects` [..., weight] to the log odds [..., 1, stay, step], less those of the event rate."""
-        weights = (effects * self.scales()).unflatten(-1, (2, -1))
-        steady, drifting = torch.einsum("...kc,...stc->...kst", weights, self.columns(inputs)).split(1, -3)
+        steady, drifting = self.parts(self.columns(inputs), effects).split(1, -3)
         return steady + drifting * drift(inputs)
+
+    def parts(self, columns: Tensor, effects: Tensor) -> Tensor:
+        """[..., 2, stay, step] the sums over the steady weights and over the drifting ones."""
+        return torch.einsum("...kc,...stc->...kst", (effects * self.scales()).unflatten(-1, (2, -1)), columns)
 
     def columns(self, inputs: Inputs) -> Tensor:
         """[..., stay, step, column]."""
@@ -110,12 +119,12 @@ class Additive(nn.Module):
         return -(self.strengths * (self.log_factors + (-2 * self.log_factors).exp() / 2)).sum()
 
     def sample_prior(self) -> Tensor:
-        effects = pyro.sample("effects", unchecked_normal(torch.zeros_like(self.base), 1.0).to_event(1))
+        effects = pyro.sample(self.site, unchecked_normal(torch.zeros_like(self.base), 1.0).to_event(1))
         # Particles come with an axis of size 1 in the place of the stays.
         return effects if effects.dim() == 1 else effects.squeeze(-2)
 
     def sample_posterior(self) -> None:
-        pyro.sample("effects", self.posterior())
+        pyro.sample(self.site, self.posterior())
 
     def posterior(self) -> InformedNormal:
         gains = self.log_information.exp()
@@ -124,15 +133,14 @@ class Additive(nn.Module):
 
     def weigh(self, inputs: Inputs) -> Inputs:
         """The inputs for a network: each feature at the size that the evidence gives it."""
-        relevance = self.log_factors[: inputs.series.shape[-1]]
-        return inputs._replace(series=inputs.series * (relevance - relevance.mean()).exp().clamp(max=3))
+        return weighed(inputs, self.log_factors)
 
     def centre(self, log_odds: Tensor) -> Tensor:
         """The pooled mean of `log_odds` [..., row], whose last row is this expert's."""
         return torch.lerp(log_odds[..., -1], log_odds[..., :-1].mean(-1), self.share)
 
-    def moments(self, log_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From the experts' draws [..., draw, row]: the log odds of the risk, and the mean and spread of their draws.
+    def pooled(self, log_odds: Tensor) -> tuple[Tensor, Tensor]:
+        """From the experts' draws [..., draw, row]: the log odds of the risk, and their variance.
 
         The experts learn from the same stays, so pooling hardly averages this one's uncertainty away. The network adds
         its own. Their disagreement and `MISFIT` stand for what the model's form cannot express.
@@ -140,7 +148,11 @@ class Additive(nn.Module):
         own, network, risk = log_odds[..., -1], log_odds[..., :-1].flatten(-2), self.centre(log_odds.mean(-2))
         of_network = network.var(-1, correction=0) + (network.mean(-1) - own.mean(-1)).square()
         of_form = (self.MISFIT * (risk - self.base_log_odds)).square()
-        variance = torch.lerp(own.var(-1, correction=0), of_network, self.share**2) + of_form
+        return risk, torch.lerp(own.var(-1, correction=0), of_network, self.share**2) + of_form
+
+    def moments(self, log_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The `pooled` log odds, and the mean and spread of their draws."""
+        risk, variance = self.pooled(log_odds)
         # The calibrated risk is a mean of risks, so the mean of their log odds lies farther out (MacKay, 1992).
         return risk, risk * (1 + torch.pi / 8 * variance).sqrt(), variance.sqrt()
 
@@ -151,11 +163,11 @@ class Additive(nn.Module):
         return mean[..., None] + spread[..., None] * scores
 
     @torch.no_grad()
-    def initialise(self, sample: Inputs, measured: Tensor, information: Tensor) -> None:
+    def initialise(self, sample: Inputs, measured: Tensor, information: Tensor, drifts: Tensor | None = None) -> None:
         """From a `sample` of steps, each of which has this much `information` on its log odds. No label is needed."""
         self.ramps.place(sample, measured)
         self.context_centre.copy_(sample.context.mean(0))
-        self.inform(self.columns(sample), drift(sample), information, rounds=2)
+        self.inform(self.columns(sample), drift(sample) if drifts is None else drifts, information, rounds=2)
 
     @torch.no_grad()
     def inform(self, columns: Tensor, drifts: Tensor, information: Tensor, rounds: int = 1) -> None:
@@ -170,6 +182,11 @@ class Additive(nn.Module):
             self.factor.copy_(rows.mT @ leading)
         self.rest.copy_((rows.square().sum(0) - self.factor.square().sum(1)).clamp(min=0))
         self.log_information.zero_()
+
+
+def weighed(inputs: Inputs, log_factors: Tensor) -> Inputs:
+    relevance = log_factors[: inputs.series.shape[-1]]
+    return inputs._replace(series=inputs.series * (relevance - relevance.mean()).exp().clamp(max=3))
 
 
 def drift(inputs: Inputs) -> Tensor:

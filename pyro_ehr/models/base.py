@@ -18,24 +18,26 @@ from pyro_ehr.data import Cohort
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.data.grid import Grid
 from pyro_ehr.data.hiding import hide_for_training
+from pyro_ehr.data.onsets import in_steps
 from pyro_ehr.data.schema import Schema
-from pyro_ehr.data.time import Duration
+from pyro_ehr.data.time import Duration, step_index
 from pyro_ehr.data.training_stays import TrainingStays
 from pyro_ehr.errors import SettingError
 from pyro_ehr.gp import MultitaskGP, Solver, time_kernels
 from pyro_ehr.gp.variogram import match_moments
 from pyro_ehr.models import stages
 from pyro_ehr.models.additive import Additive
-from pyro_ehr.models.experts import Risk, Weights, aligned, judge
+from pyro_ehr.models.additive_hazards import AdditiveHazards
+from pyro_ehr.models.experts import Risk, Weights, aligned, judge, judge_in_time
 from pyro_ehr.models.parameters import register
 from pyro_ehr.models.point_additive import PointAdditive
 from pyro_ehr.models.settings import Settings
 from pyro_ehr.models.sites import per_stay, predicting, unchecked_normal
-from pyro_ehr.models.start import sample_of, start_summaries
+from pyro_ehr.models.start import SAMPLE_STEPS, longest_horizon, sample_of, start_summaries
 from pyro_ehr.nn.emission import GaussianEmission, QuantileEmission, at_targets
 from pyro_ehr.nn.quantiles import pinball_surprise
 from pyro_ehr.nn.summaries import Inputs, Summaries
-from pyro_ehr.outcomes import Binary
+from pyro_ehr.outcomes import Binary, Hazard
 from pyro_ehr.runtime import HOST, seeded
 
 MODELS: dict[str, type["Model"]] = {}
@@ -54,12 +56,16 @@ class Model(nn.Module):
         settings: the sizes and options. They and the schema are all that `load` needs to rebuild the model.
         weights: the weight of each term of the objective; change them freely.
         outcome: the likelihood of the network's scores.
+        hazard: for outcomes in time, their baseline and the form of their hazards; otherwise None.
+        outputs: how many scores each member gives at a step: 1, or two for each kind of event.
         gp: the copula that ties imputed cells together. A model may bring a GP of its own for that.
         emission: the distribution of an imputed cell; see `nn.emission`.
         weight_shape, weight_scale: the shape of the read-out's weights, and their prior standard deviation.
     """
 
     PRESETS: ClassVar[Mapping[str, Any]] = {"default": Settings()}
+    # Whether `story` observes `Risk.onsets`, and the read-out gives `outputs` scores.
+    LEARNS_ONSETS: ClassVar[bool] = False
     weight_shape: tuple[int, int]
     # The rough mean square of what each weight multiplies, for the guide's starting width.
     weight_information = 0.5
@@ -86,7 +92,10 @@ class Model(nn.Module):
         self.emission: nn.Module = GaussianEmission()
         if settings.emission == "quantile":
             self.emission = QuantileEmission(features, len(schema.static_columns), schema.steps)
-        self.additive: Additive | PointAdditive | None = None
+        self.hazard, self.outputs = None, 2 * len(schema.onsets) or 1
+        if settings.horizon:
+            self.hazard = Hazard(list(schema.onsets.values()), schema.steps, round(settings.horizon / schema.step))
+        self.additive: Additive | AdditiveHazards | PointAdditive | None = None
         self.summaries: Summaries | None = None
         self.register_buffer("base_score", self.outcome.score(torch.tensor(self.base_log_odds)))
         self.register_buffer("emission_is_trained", torch.tensor(False))
@@ -94,24 +103,46 @@ class Model(nn.Module):
 
     @classmethod
     def from_cohort(
-        cls, cohort: Cohort, preset: str = "default", step: Duration | None = None, seed: int = 0, **changes: Any
+        cls,
+        cohort: Cohort,
+        preset: str = "default",
+        step: Duration | None = None,
+        seed: int = 0,
+        *,
+        horizon: Duration | None = None,
+        **changes: Any,
     ) -> Self:
-        """Learn the features and their scales from `cohort` alone. `changes` override the preset's settings."""
+        """Learn the features and their scales from `cohort` alone. `changes` override the preset's settings.
+
+        For outcomes in time, `horizon` is the longest that a risk can be asked for; by default 24 steps or 24 hours,
+        whichever is longer.
+        """
         if preset not in cls.PRESETS:
             raise SettingError(f"unknown preset {preset!r}; choose from {list(cls.PRESETS)}")
-        settings = cls.PRESETS[preset].changed(changes, cls.__name__)
+        timed = isinstance(cohort, Cohort) and cohort.onsets is not None
+        if timed and not cls.LEARNS_ONSETS:
+            raise SettingError(f"{cls.__name__} has no likelihood for outcomes in time; use `cohort.landmark`")
+        if horizon is not None and not timed:
+            raise SettingError("horizon= is for outcomes in time, and this cohort has none; see `Cohort.with_onsets`")
+        settings = (cls.PRESETS[preset].in_time() if timed else cls.PRESETS[preset]).changed(changes, cls.__name__)
         schema = Schema.learn(cohort, settings.step if step is None else step, settings.tail, settings.unskew)
+        if timed:
+            settings = replace(settings, horizon=longest_horizon(cohort, horizon, schema.step))
         cohort = schema.conform(cohort)[0]
         # On the host, so that a seed gives one model whatever the device.
         with seeded(seed, HOST), HOST, torch.no_grad():
             model = cls(schema, settings)
             model.seed, model.training_stays.built_from = seed, cohort.fingerprints()
-            model.initialise(model.grid(sample_of(cohort, schema.steps)))
+            model.initialise(model.grid(sample_of(cohort, schema.usual_steps)))
+            if model.hazard:
+                lengths = step_index(cohort.lengths, schema.step) + 1
+                model.hazard.tabulate(lengths, in_steps(cohort.onsets, cohort.kinds, schema.step))
         return model.to(torch.get_default_device())
 
     def initialise(self, sample: Grid) -> None:
         """Take starting values from some training stays."""
-        match_moments(self.gp, sample.batch(np.arange(len(sample))), self.schema.step)
+        in_one_batch = min(len(sample), max(1, SAMPLE_STEPS // self.schema.steps))
+        match_moments(self.gp, sample.batch(np.arange(in_one_batch)), self.schema.step)
         if self.summaries:
             start_summaries(self, self.summaries, sample)
 
@@ -122,10 +153,11 @@ class Model(nn.Module):
         """Give the model running summaries and, as its settings say, the additive expert on them."""
         schema = self.schema
         sizes = len(schema.features), len(schema.treatments), len(schema.static_columns), schema.usual_steps
-        self.summaries = Summaries(*sizes, estimated, self.settings.extremes)
-        if self.predicts_risk and self.settings.additive:
-            point = self.settings.additive == "point"
-            self.additive = PointAdditive(self.summaries) if point else Additive(self.summaries, schema, self.settings)
+        self.summaries = Summaries(*sizes, estimated, self.settings.extremes, schema.steps if self.hazard else 0)
+        if self.predicts_risk and self.settings.additive == "point":
+            self.additive = PointAdditive(self.summaries)
+        elif self.predicts_risk and self.settings.additive:
+            self.additive = (AdditiveHazards if self.hazard else Additive)(self.summaries, schema, self.settings)
         return self.summaries
 
     def estimate(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
@@ -170,6 +202,11 @@ class Model(nn.Module):
         return self.schema.labelled > 0
 
     @property
+    def additives(self) -> list[Additive]:
+        """The Bayesian additive expert of the label, or of each kind of event."""
+        return [part for part in self.additive.modules() if isinstance(part, Additive)] if self.additive else []
+
+    @property
     def learns_emission(self) -> bool:
         return any(True for _ in self.emission.parameters())
 
@@ -179,7 +216,7 @@ class Model(nn.Module):
 
     @property
     def base_log_odds(self) -> float:
-        return float(logit(self.schema.event_rate)) if self.predicts_risk else 0.0
+        return float(logit(self.schema.event_rate)) if self.predicts_risk and not self.hazard else 0.0
 
     @property
     def weight_scale(self) -> float:
@@ -314,7 +351,10 @@ class Model(nn.Module):
         """The weight in the outcome's loss of a score at `steps` [stay, step]. A usual stay's steps weigh 1 together.
 
         It must not depend on the stay's own length, which would tilt early risks toward the outcomes of short stays.
+        For outcomes in time each step is an origin with outcomes of its own, and weighs 1.
         """
+        if self.hazard:
+            return (steps <= batch.last[:, None]).to(batch.values.dtype)
         # The additive expert's weights drift with time, so it can attend to early steps at no cost to the late ones.
         usual, power = self.schema.usual_steps, self.settings.late_emphasis / (2 if additive else 1)
         weight = (steps + 1).clamp(max=usual).to(batch.values.dtype) ** power
@@ -335,27 +375,46 @@ class Model(nn.Module):
         """
         if steps is None:
             steps = torch.arange(batch.steps, device=batch.values.device).expand(len(batch), -1)
-        risk = None
+        weight, additive = self.step_weights(batch, steps) * stride, None
         if self.additive and inputs and self.needs_additive(batch):
-            weight = self.step_weights(batch, steps, additive=True) * stride
-            risk = judge(
-                batch, Binary(), self.additive(inputs, w.effects) + self.base_log_odds, w.offset, steps, weight
+            additive = self.additive(inputs, w.effects) + self.base_log_odds
+        if self.hazard:
+            share = (
+                torch.stack([one.share for one in self.additives])
+                if self.additive
+                else self.base_score.new_ones(self.hazard.kinds)
             )
+            network = [] if scores is None else [(scores, self._unless_withheld(batch, weight), share)]
+            beside = [] if additive is None else [(additive, weight, 1 - share)]
+            return judge_in_time(batch, self.hazard, network + beside, w.offset, steps)
+        risk = None
+        if additive is not None:
+            own_weight = self.step_weights(batch, steps, additive=True) * stride
+            risk = judge(batch, Binary(), additive, w.offset, steps, own_weight)
         if scores is not None:
-            risk = self.judge_network(batch, w, scores, steps, self.step_weights(batch, steps) * stride).beside(risk)
+            risk = self.judge_network(batch, w, scores, steps, weight).beside(risk)
         assert risk is not None
         return risk
 
     def judge_network(self, batch: Batch, w: Weights, scores: Tensor, steps: Tensor, weight: Tensor) -> Risk:
-        if batch.withheld is not None:
-            member = torch.arange(scores.shape[-3], device=scores.device) % self.settings.members
-            weight = weight * (member[:, None] != batch.withheld)[..., None]
+        weight = self._unless_withheld(batch, weight, scores.shape[-3] // self.settings.members)
         return judge(batch, self.outcome, scores + self.base_score, w.offset, steps, weight)
+
+    def _unless_withheld(self, batch: Batch, weight: Tensor, rows_of_a_member: int = 1) -> Tensor:
+        if batch.withheld is None:
+            return weight
+        member = torch.arange(self.settings.members, device=weight.device).repeat(rows_of_a_member)
+        return weight * (member[:, None] != batch.withheld)[..., None]
+
+    def read_out(self, readout: nn.Module, weights: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
+        """`readout` once for each of the `outputs`: its rows of `weights` and of the result lie together."""
+        return torch.cat([readout(own, hidden, batch.static) for own in weights.chunk(self.outputs, -2)], -3)
 
     def report_risk(self, log_odds: Tensor) -> None:
         """From [..., row, stay, step] to the site "log_odds" [..., stay, row, step]. `Predictive` gets an outcome."""
         pyro.deterministic("log_odds", log_odds.transpose(-3, -2), event_dim=2)
-        if predicting():
+        if predicting() and not self.hazard:
+            assert not isinstance(self.additive, AdditiveHazards)
             rows = log_odds[..., -1].mT
             self.outcome.replicate(self.additive.centre(rows) if self.additive else rows.mean(-1))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from pyro_ehr.data.batch import Batch
 from pyro_ehr.errors import SettingError
 from pyro_ehr.nn.summaries import at_steps
-from pyro_ehr.outcomes import Binary
+from pyro_ehr.outcomes import Binary, Hazard, Onsets
 
 
 class Weights(NamedTuple):
@@ -20,10 +20,19 @@ class Weights(NamedTuple):
 
 
 class Risk(NamedTuple):
-    """The labels' `log_factor` [..., stay] and `log_odds` [..., row, stay, step], with a row for each expert."""
+    """The labels' `log_factor` [..., stay] and `log_odds` [..., row, stay, step], with a row for each expert.
+
+    Outcomes in time have the distribution `onsets` in the factor's place, and a row for each kind, score and expert.
+    """
 
     log_factor: Tensor
     log_odds: Tensor
+    onsets: Onsets | None = None
+
+    def over_first_axis(self) -> "Risk":
+        """The Monte Carlo mean."""
+        onsets = self.onsets and self.onsets.over_first_axis()
+        return Risk(self.log_factor if onsets else self.log_factor.mean(0), self.log_odds.mean(0), onsets)
 
     def beside(self, other: "Risk | None") -> "Risk":
         """The rows of both. Each expert has a likelihood of its own, so none can lean on another."""
@@ -40,17 +49,46 @@ def judge(batch: Batch, outcome: Binary, score: Tensor, offset: Tensor | None, s
     Unless the batch wants every step, the log odds are those of the latest step that each stay has.
     """
     log_factor = batch.labels.new_zeros(len(batch))
-    if offset is not None:
-        offset = at_steps(offset[..., None], steps.clamp(max=batch.steps - 1))[..., 0].unsqueeze(-3)
+    offset = _offset_at(batch, offset, steps)
     if batch.is_training:
         shifted = score if offset is None else outcome.score(outcome.log_odds(score) + offset)
         log_factor = (outcome.log_factor(shifted, batch.labels[:, None]) * weight).sum((-3, -1)) * batch.labelled
-    if not batch.every_step:
-        latest = ((steps <= batch.last[:, None]).sum(-1, keepdim=True) - 1).clamp(min=0)
-        score = at_steps(score[..., None], latest)[..., 0]
-        offset = None if offset is None else at_steps(offset[..., None], latest)[..., 0]
-    log_odds = outcome.log_odds(score)
-    return Risk(log_factor, log_odds if offset is None else log_odds + offset)
+    log_odds = outcome.log_odds(_wanted(batch, score, steps))
+    return Risk(log_factor, log_odds if offset is None else log_odds + _wanted(batch, offset, steps))
+
+
+def judge_in_time(
+    batch: Batch,
+    hazard: Hazard,
+    experts: list[tuple[Tensor, Tensor, Tensor]],
+    offset: Tensor | None,
+    steps: Tensor,
+) -> Risk:
+    """As `judge`. Each expert has scores [..., (kind, 2, member), stay, step], their weight, and its share [kind]."""
+    scores = [score.unflatten(-3, (hazard.kinds, 2, -1)) for score, _, _ in experts]
+    leading = torch.broadcast_shapes(*(score.shape[:-5] for score in scores))
+    joined = torch.cat([score.expand(*leading, *score.shape[-5:]) for score in scores], -3)
+    if (offset := _offset_at(batch, offset, steps)) is not None:
+        joined = joined + torch.stack([offset, torch.zeros_like(offset)], -4).unsqueeze(-5)
+    onsets = None
+    if batch.is_training:
+        members = [score.shape[-3] for score in scores]
+        weights = [weight.expand(count, *steps.shape) for count, (_, weight, _) in zip(members, experts, strict=True)]
+        shares = [(share / count).expand(count, -1) for count, (_, _, share) in zip(members, experts, strict=True)]
+        onsets = Onsets(hazard, joined.movedim((-5, -4), (-2, -1)), steps, torch.cat(weights), torch.cat(shares))
+    return Risk(batch.labels.new_zeros(len(batch)), _wanted(batch, joined.flatten(-5, -3), steps), onsets)
+
+
+def _offset_at(batch: Batch, offset: Tensor | None, steps: Tensor) -> Tensor | None:
+    """[..., 1, stay, step]."""
+    return None if offset is None else at_steps(offset[..., None], steps.clamp(max=batch.steps - 1))[..., None, :, :, 0]
+
+
+def _wanted(batch: Batch, by_step: Tensor, steps: Tensor) -> Tensor:
+    if batch.every_step:
+        return by_step
+    latest = ((steps <= batch.last[:, None]).sum(-1, keepdim=True) - 1).clamp(min=0)
+    return at_steps(by_step[..., None], latest)[..., 0]
 
 
 def aligned(offset: Tensor, readout: Tensor, batch: Batch) -> Tensor:

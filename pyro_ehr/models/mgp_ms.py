@@ -41,6 +41,7 @@ class MGPMS(Model):
     """
 
     PRESETS = MGP_MS_PRESETS
+    LEARNS_ONSETS = True
     settings: MGPMSSettings
 
     def __init__(self, schema: Schema, settings: MGPMSSettings) -> None:
@@ -61,7 +62,8 @@ class MGPMS(Model):
         self.head = _head(settings)
         triangular, static = settings.readout == "triangular", len(schema.static_columns)
         self.readout = TriangularReadout(width, schema.steps, static) if triangular else StepReadout(width)
-        self.weight_shape, self.weight_information = (settings.members, self.readout.size), 4.0 if triangular else 0.5
+        self.weight_shape = settings.members * self.outputs, self.readout.size
+        self.weight_information = 4.0 if triangular else 0.5
         # Summaries cover the steps in between, so tokens can be far apart; each step still gets its own risk.
         self.stride = max(1, round(schema.usual_steps / settings.tokens)) if self.summaries and not triangular else 1
 
@@ -87,7 +89,10 @@ class MGPMS(Model):
                     if batch.every_step and not self.settings.draws and gp.state:
                         state = State(gp.state, inputs.state, tokens)
                 risk = self.over_paths(batch, self.experts(batch, w, scores, inputs, steps, self.stride))
-                if self.scores(batch, "outcome"):
+                if risk.onsets:
+                    with self.term(batch, "outcome"):
+                        pyro.sample("outcome", risk.onsets, obs=unless_predicting(batch.onsets))
+                elif self.scores(batch, "outcome"):
                     self.factor("outcome", risk.log_factor)  # p(y | f, w)
                 self.report_risk(risk.log_odds)
         if self.needs_emission(batch):
@@ -118,15 +123,20 @@ class MGPMS(Model):
 
     def over_paths(self, batch: Batch, risk: Risk) -> Risk:
         """The Monte Carlo mean over training's draws of f."""
-        return Risk(*(part.mean(0) for part in risk)) if self.settings.draws and batch.is_training else risk
+        return risk.over_first_axis() if self.settings.draws and batch.is_training else risk
+
+    def scores_every_step(self, batch: Batch) -> bool:
+        """Drawing an onset takes the hazard of each step in turn."""
+        return batch.every_step or (self.hazard is not None and predicting())
 
     def scored_steps(self, batch: Batch) -> Tensor:
         """[stay, token]: every step for a trajectory, else every `stride`-th, in phase with the last or at random."""
         device = batch.values.device
-        if batch.every_step:
+        if self.scores_every_step(batch):
             return torch.arange(batch.steps, device=device).expand(len(batch), -1)
         phase = batch.last % self.stride
-        if self.training and self.scores(batch, "outcome"):
+        # An event chooses its stay's last step, so a hazard is never judged in phase with that.
+        if (self.training or self.hazard) and self.scores(batch, "outcome"):
             at_random = np.random.default_rng(batch.seed).integers(self.stride, size=len(batch))
             phase = torch.from_numpy(at_random).to(device)
         return phase[:, None] + self.stride * torch.arange(-(-batch.steps // self.stride), device=device)
@@ -151,14 +161,14 @@ class MGPMS(Model):
                 f"the triangular read-out has weights for {self.readout.steps} steps and a stay has "
                 f"{batch.start + batch.steps}; use `cohort.until`, or readout='step'"
             )
-        joined, spacing = torch.cat(tokens, -2), self.stride if batch.every_step else 1
+        joined, spacing = torch.cat(tokens, -2), self.stride if self.scores_every_step(batch) else 1
         total, new = joined.shape[-2], torch.arange(tokens[-1].shape[-2], device=joined.device)
         length, wanted = -(-total // spacing), new + total - len(new)
         # [phase, token] a sequence for each phase that has a new token.
         order = wanted[:spacing, None] % spacing + spacing * torch.arange(length, device=new.device)
         apart = joined.index_select(-2, order.clamp(max=total - 1).flatten())
         hidden = self.head(apart.view(len(apart), -1, length, apart.shape[-1])).reshape(apart.shape)
-        scores = self.readout(weights, hidden.movedim(0, -4), batch.static)
+        scores = self.read_out(self.readout, weights, hidden.movedim(0, -4), batch)
         return scores.index_select(-1, new % spacing * length + wanted // spacing)
 
     def smoothed(self, batch: Batch, gp: Solver) -> Tensor:

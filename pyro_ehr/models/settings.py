@@ -8,6 +8,7 @@ from pyro_ehr.arguments import whole_number
 from pyro_ehr.errors import SettingError
 
 TERMS = {"outcome": 1.0, "weights": 1.0, "penalty": 1.0, "emission": 1.0}
+FOR_LABELS = ["late_emphasis", "focal_exponent", "trajectory_probe", "class_weights"]
 # For each reason, whether it holds and the settings (or "weights.term") that it leaves without effect.
 Idle = dict[str, tuple[bool, list[str]]]
 
@@ -19,6 +20,7 @@ class Settings:
     Attributes:
         weights: of the objective's terms; 0 turns one off.
         step: hours; None takes the cohort's.
+        horizon: for outcomes in time, the longest, in hours.
         own_times: whether the GP conditions on measurements at their own times rather than on step means.
         tail, unskew: as in `Scale.learn`.
         emission: "quantile" for the learned emission, "gaussian" for the model's own estimate as it stands.
@@ -39,6 +41,7 @@ class Settings:
 
     weights: Mapping[str, float] = field(default_factory=TERMS.copy)
     step: float | None = None
+    horizon: float | None = None
     own_times: bool = False
     tail: float = 0.002
     unskew: bool = True
@@ -71,6 +74,8 @@ class Settings:
         for name, bound in [("tail", 0.5), ("feature_dropout", 1), ("dropout", 1), ("hide_rate", 1)]:
             if getattr(self, name) >= bound:
                 raise SettingError(f"{name}={getattr(self, name)} must be below {bound}")
+        if self.additive == "point" and self.horizon is not None:
+            raise SettingError("additive='point' is for models of format 1, and cannot learn outcomes in time")
         if not all(weight >= 0 for weight in self.weights.values()):
             raise SettingError(f"the weights {self.weights} must not be negative")
 
@@ -89,8 +94,14 @@ class Settings:
                     raise SettingError(f"{name}={asked[name]!r} can have no effect {reason}; leave it out")
         return settings
 
+    def in_time(self) -> Self:
+        """For outcomes in time, whose likelihood is not reweighted. `from_cohort` then sets the horizon."""
+        off: dict[str, Any] = {name: type(value)() for name, value in vars(self).items() if name in FOR_LABELS}
+        return replace(self, horizon=0.0, **off)
+
     def idle(self) -> Idle:
         return {
+            "on outcomes in time": (self.horizon is not None, FOR_LABELS),
             "with summaries=False": (not self.summaries, ["additive", "extremes", "effect_scale", "relevance_prior"]),
             "without the additive model": (self.additive is not True, ["effect_scale", "relevance_prior"]),
             "with emission='gaussian'": (self.emission == "gaussian", ["weights.emission"]),

@@ -17,7 +17,7 @@ def predicting() -> bool:
     return pyro.poutine.get_mask() is False
 
 
-def unless_predicting(observed: Tensor) -> Tensor | None:
+def unless_predicting(observed: Tensor | None) -> Tensor | None:
     """For a site's `obs`."""
     return None if predicting() else observed
 

@@ -76,6 +76,7 @@ class VRNN(Model):
     """
 
     PRESETS = VRNN_PRESETS
+    LEARNS_ONSETS = True
     settings: VRNNSettings
     weight_information = 0.3
     paths = 2
@@ -99,8 +100,8 @@ class VRNN(Model):
             self.embedding = Embedding(settings.members, *inputs, hidden, settings.feature_dropout)
         self.readout = StepReadout(hidden)
         # One row for each member's trajectory; then, unless those serve, one for each lane's last state.
-        self.has_final_readout = settings.directions == 2 or settings.trajectory_probe
-        self.weight_shape = settings.members + lanes * self.has_final_readout, hidden + 1
+        self.has_final_readout = (settings.directions == 2 or settings.trajectory_probe) and not self.hazard
+        self.weight_shape = settings.members * self.outputs + lanes * self.has_final_readout, hidden + 1
 
     def story(self, batch: Batch) -> State | None:
         w = self.readout_weights(batch, [self.embedding] if self.summaries else []) if self.needs_risk(batch) else None
@@ -122,7 +123,10 @@ class VRNN(Model):
                     self.factor("imputation", -self.hidden_error(run))  # eq. 24
             if w is not None:
                 risk = self.risk(batch, w, run)  # eq. 22
-                if self.scores(batch, "outcome"):
+                if risk.onsets:
+                    with self.term(batch, "outcome"):
+                        pyro.sample("outcome", risk.onsets, obs=unless_predicting(batch.onsets))
+                elif self.scores(batch, "outcome"):
                     self.factor("outcome", risk.log_factor)  # eq. 25: the focal loss
                 self.report_risk(risk.log_odds)
         if self.needs_emission(batch):
@@ -221,7 +225,9 @@ class VRNN(Model):
             )
         steps = None if batch.is_training or batch.every_step else last
         forward = (hidden.detach() if self.settings.trajectory_probe else hidden)[..., :members, :, :, :]
-        scores = self.readout(w.readout[..., :members, :], at_steps(forward, steps), batch.static)
+        scores = self.read_out(
+            self.readout, w.readout[..., : members * self.outputs, :], at_steps(forward, steps), batch
+        )
         risk = self.experts(batch, w, scores, inputs and inputs.at_steps(steps), steps)
         if not self.has_final_readout or batch.every_step:
             return risk

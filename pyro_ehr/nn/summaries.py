@@ -43,7 +43,8 @@ class Summaries(nn.Module):
     Levels (the last value, a mean weighted toward recent steps, the plain mean) come with their absolute values, as
     risk is often U-shaped. Habits are the rate of measurement, the spread and the total; a flag marks any measurement.
     With `estimated`, the model adds its own estimate as a level and its uncertainty as a habit; otherwise the age of
-    the last value stands in for the uncertainty. With `extremes`, the first, lowest and highest values lead.
+    the last value stands in for the uncertainty. With `extremes`, the first, lowest and highest values lead. With
+    `longest`, the context also says how far a stay has run past the usual `steps`, up to that many.
     """
 
     HABITS = 4
@@ -51,10 +52,12 @@ class Summaries(nn.Module):
     gain: Tensor
 
     def __init__(
-        self, features: int, treatments: int, static: int, steps: int, estimated: bool, extremes: bool
+        self, features: int, treatments: int, static: int, steps: int, estimated: bool, extremes: bool, longest: int = 0
     ) -> None:
         super().__init__()
-        self.features, self.steps, self.context_size = features, steps, static + 3 * treatments + 2
+        self.features, self.steps, self.longest = features, steps, longest
+        self.clocks = 3 if longest else 2
+        self.context_size = static + 3 * treatments + self.clocks
         # The last channels are the levels and the habits. The absolute levels and the flag come before them.
         self.graded = 3 + estimated + self.HABITS
         self.extremes = 3 * extremes
@@ -102,7 +105,8 @@ class Summaries(nn.Module):
         progress = (elapsed / self.steps).clamp(max=1)
         static = batch.static[:, None].expand(-1, progress.shape[1], -1)
         therapy = [doses.clamp(max=1) / 2, 1.5 * recent_doses / all_weight, 1.5 * doses / elapsed]
-        context = torch.cat([static, *therapy, 2 * progress - 1, progress.log() / 2 + 0.5], -1)
+        overtime = [(elapsed.clamp(self.steps, self.longest) / self.steps).log()] if self.longest else []
+        context = torch.cat([static, *therapy, *overtime, 2 * progress - 1, progress.log() / 2 + 0.5], -1)
         return Inputs(series, context, Running(sums[:, -1:], last[:, -1:], age[:, -1:], extremes[:, -1:]))
 
     def standardised_(self, series: Tensor) -> Tensor:

@@ -65,9 +65,14 @@ def with_onsets(cohort: Cohort, onsets: Mapping[str, Any] | pd.DataFrame, follow
 
 
 def _cut_before(cohort: Cohort, ends: NDArray[np.float64]) -> Cohort:
+    lengths, truth = cohort.lengths.clip(upper=ends), cohort.truth
+    last = np.minimum(ends - 2 * TOLERANCE, lengths.to_numpy() + TOLERANCE)
     parts = cohort.measurements, cohort.treatments
-    measurements, treatments = (part.take(part.time < ends[part.stay] - TOLERANCE) for part in parts)
-    return replace(cohort, measurements=measurements, treatments=treatments, lengths=cohort.lengths.clip(upper=ends))
+    measurements, treatments = (part.take(part.time <= last[part.stay]) for part in parts)
+    if truth is not None:
+        on_record = (truth["time"].to_numpy() <= last[:, None])[..., None]
+        truth = truth.drop_vars("risk", errors="ignore").assign(value=truth["value"].where(on_record))
+    return replace(cohort, measurements=measurements, treatments=treatments, lengths=lengths, truth=truth)
 
 
 def in_steps(onsets: pd.DataFrame, kinds: list[str], step: float) -> NDArray[np.float64]:

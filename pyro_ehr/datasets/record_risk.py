@@ -26,6 +26,8 @@ def risk_given_record(cohort: Cohort) -> "xr.DataArray":
     """
     import xarray as xr
 
+    if cohort.onsets is not None:
+        raise DataError("the risk given the record is known only for labels; for outcomes in time, see `cohort.truth`")
     is_whole = set(cohort.features) == set(FEATURES.index) and set(cohort.treatments.names) == set(TREATMENTS)
     if cohort.truth is None or not is_whole or not {"Age", "Admission"} <= set(cohort.static):
         raise DataError("the risk given the record is known only for stays from `simulate`, with all of their inputs")

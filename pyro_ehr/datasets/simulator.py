@@ -7,6 +7,7 @@ import pandas as pd
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import Events
+from pyro_ehr.datasets.simulated_events import hazards, with_events
 from pyro_ehr.errors import SettingError
 
 LENGTH_SCALE = 24.0
@@ -35,7 +36,9 @@ DECAY_PER_TICK = np.exp(-1 / (LENGTH_SCALE * TICKS_PER_HOUR))
 OF_MEAN_SEVERITY, OF_FINAL_SEVERITY = 1.2, 0.9
 
 
-def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
+def simulate(
+    stays: int = 500, hours: int = 48, seed: int = 0, *, timed: bool = False, censoring: float = 0.0
+) -> Cohort:
     """Simulate stays of between half of `hours` and all of it.
 
     Each feature mixes the patient's severity with a process of its own. All are Ornstein-Uhlenbeck processes with one
@@ -46,16 +49,28 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
     `cohort.truth` holds `value` (stay, time, feature; hourly means without measurement noise), `risk` (stay),
     `correlation` (feature, other_feature) and the attribute `length_scale`. That risk knows the hidden severity;
     `risk_given_record` is the one that a model can learn.
+
+    Args:
+        timed: give outcomes in time in the place of labels. Each stay runs until "deterioration" or "discharge", whose
+            hazards follow the severity hour by hour, or is censored at `hours`. In the place of `risk`, the truth holds
+            `hazard` (stay, time, event), the chance of each event in the hour that ends at `time` given none before,
+            and `first_event` and `first_time` (stay) whatever the censoring: "" and infinity for none by `hours`.
+        censoring: with `timed`, the share of stays that are lost to follow-up at a random time before their end.
     """
     # Imported late, so that the readers do not pay for it.
     import xarray as xr
 
     if not all(isinstance(size, int | np.integer) and size >= 1 for size in (stays, hours)):
         raise SettingError(f"stays and hours must be integers from 1, not {stays!r} and {hours!r}")
+    if not isinstance(censoring, int | float | np.floating) or not 0 <= censoring < 1:
+        raise SettingError(f"censoring must be a share from 0 and below 1, not {censoring!r}")
+    if censoring and not timed:
+        raise SettingError("censoring= has no effect without timed=True")
     rng = np.random.default_rng(seed)
     ids = pd.Index(np.arange(stays), name="stay")
     ticks = hours * TICKS_PER_HOUR
-    lengths = np.minimum(rng.integers((hours + 1) // 2, hours * 3 // 2 + 1, stays), hours)
+    shortest = hours if timed else (hours + 1) // 2
+    lengths = np.minimum(rng.integers(shortest, hours * 3 // 2 + 1, stays), hours)
     under_observation = np.arange(ticks) < lengths[:, None] * TICKS_PER_HOUR
 
     processes = _ornstein_uhlenbeck(rng, (stays, ticks, 1 + len(FEATURES)))
@@ -106,7 +121,10 @@ def simulate(stays: int = 500, hours: int = 48, seed: int = 0) -> Cohort:
         lengths_by_design=True,
         population="Simulated ICU stays; the outcome is a simulated death in hospital.",
     )
-    return replace(cohort, truth=truth)
+    if not timed:
+        return replace(cohort, truth=truth)
+    hazard = hazards(severity[:, ::TICKS_PER_HOUR], true_risk(np.zeros(stays), age, unit))
+    return with_events(replace(cohort, truth=truth, window=None, lengths_by_design=False), hazard, censoring, rng)
 
 
 def sampling_chances(severity: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ FOR_NEW_STAYS = np.array([0.15, 0.15])
 FOR_TRAINING_STAYS = np.array([0.25, 2.0])
 # The prior standard deviation of the log odds of the network's share.
 SHARE_SPREAD = 0.5
+CENTRING_ROUNDS = 8
 
 
 class Cases(NamedTuple):
@@ -66,10 +67,21 @@ class Calibration:
         doubt = ndtri((1 + interval) / 2) * np.hypot(self.shift_spread, self.slope_spread * (band[0] - self.centre))
         return np.array([risk, risk - np.hypot(risk - low, doubt), risk + np.hypot(high - risk, doubt)])
 
-    def drawn(self, log_odds: NDArray, rng: np.random.Generator) -> NDArray:
-        """Map each draw of `log_odds` [..., draw] by a draw of the map."""
+    def drawn(
+        self, log_odds: NDArray, risk: NDArray, rng: np.random.Generator, baseline: NDArray | float = 0.0
+    ) -> NDArray:
+        """Map each draw of `log_odds` [..., draw] by a draw of the map. Both add to `baseline` [..., 1].
+
+        The map is learned for the log odds `risk` [...] of the mean risk, so the draws are moved to keep that mean.
+        """
         shift, tilt = rng.standard_normal((2, log_odds.shape[-1]))
-        return self(log_odds) + self.shift_spread * shift + self.slope_spread * tilt * (log_odds - self.centre)
+        drawn = (
+            baseline + self(log_odds) + self.shift_spread * shift + self.slope_spread * tilt * (log_odds - self.centre)
+        )
+        for _ in range(CENTRING_ROUNDS):
+            mean = expit(drawn).mean(-1, keepdims=True).clip(1e-15, 1 - 1e-15)
+            drawn += baseline + self(risk)[..., None] - logit(mean)
+        return drawn
 
     @classmethod
     def learn(cls, log_odds: NDArray, cases: Cases, prior: NDArray = FOR_NEW_STAYS) -> "Calibration":

@@ -107,19 +107,23 @@ def check_outcomes(
 ) -> Groups:
     """For a grid of labelled stays. The prior predictive draws the weights from their prior, given the measurements."""
 
-    def chosen(batch: Batch, count: int, guided: bool) -> NDArray:
-        rows = risk.expert_draws(pair, batch, guided)[0][:, 0]
-        if additive := pair.core.additive:
+    def chosen(batch: Batch, count: int, guided: bool) -> tuple[NDArray, NDArray]:
+        rows, additive = risk.expert_draws(pair, batch, guided)[0], pair.core.additive
+        centre = risk.band_of(pair, rows, 0.9)[0, :, 0]
+        if additive:
             assert not isinstance(additive, AdditiveHazards)
             # `drawn` widens a posterior for the model's misfit. The prior is the model's own, as in `Predictive`.
             rows = additive.drawn(rows) if guided else additive.centre(rows)
         drawn = rows.flatten(1).float().cpu().numpy()
-        return drawn[:, np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)]
+        return drawn[:, np.resize(np.random.default_rng(seed).permutation(drawn.shape[-1]), count)], centre
 
-    posterior, prior = np.empty((len(grid), draws)), np.empty((len(grid), prior_draws))
+    posterior, centre, prior = np.empty((len(grid), draws)), np.empty(len(grid)), np.empty((len(grid), prior_draws))
     for group, batch in risk.batches(pair, grid, "risk"):
-        posterior[group], prior[group] = chosen(batch, draws, True), chosen(batch, prior_draws, False)
-    posterior = calibration.drawn(posterior, np.random.default_rng(seed))
+        (posterior[group], centre[group]), prior[group] = (
+            chosen(batch, draws, True),
+            chosen(batch, prior_draws, False)[0],
+        )
+    posterior = calibration.drawn(posterior, centre, np.random.default_rng(seed))
     chance = np.stack(
         [np.random.default_rng(stay_bits(stay, seed, "outcome")).random(draws + prior_draws) for stay in stays]
     )

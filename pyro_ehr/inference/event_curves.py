@@ -37,12 +37,14 @@ def check_onsets(
             scores = incidence.score_draws(pair, batch, guided)[0]
             chosen = np.resize(np.random.default_rng(seed).permutation(scores.shape[2]), count)
             next_step = (scores[..., 0, :] + scores[..., 1, :] * hazard.distances[0])[:, :, chosen]
-            departures = []
+            baseline, log_odds = hazard.baseline_at(every)[:, 0].cpu().numpy(), []
             for kind, name in enumerate(grid.schema.onsets):
                 drawn = incidence.pooled(pair.core, kind, next_step[:, :, :, kind, None])[0].cpu().numpy()
-                departures.append(_calibrated(drawn, calibrations[name], [seed, kind]) if guided else drawn)
-            log_odds = hazard.baseline_at(every)[:, None, 0] + scores.new_tensor(np.stack(departures, -1))
-            chances = first_event(log_odds[..., None, :])[..., 0, :].cpu().numpy()
+                usual, same = baseline[:, kind, None], np.random.default_rng([seed, kind])
+                log_odds.append(
+                    calibrations[name].drawn(drawn, drawn.mean(-1), same, usual) if guided else usual + drawn
+                )
+            chances = first_event(torch.from_numpy(np.stack(log_odds, -1))[..., None, :])[..., 0, :].numpy()
             expected[guided][:, : batch.steps] += np.einsum("st,stde->dte", exposure[..., 0], chances)
 
     def replicated(guided: bool) -> xr.Dataset:
@@ -59,12 +61,6 @@ def check_onsets(
         "posterior_predictive": replicated(True),
         "prior_predictive": replicated(False),
     }
-
-
-def _calibrated(departures: NDArray, calibration: Calibration, seed: list[int]) -> NDArray:
-    """[..., draw]. It is the mean of a small hazard's draws that is calibrated, and that lies above their middle."""
-    drawn = calibration.drawn(departures, np.random.default_rng(seed))
-    return drawn - drawn.var(-1, keepdims=True) / 2
 
 
 def _aalen_johansen(events: NDArray, at_risk: NDArray) -> NDArray:

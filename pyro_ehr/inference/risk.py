@@ -36,14 +36,19 @@ def expert_draws(pair: Pair, batch: Batch, guided: bool = True, draws: int | Non
 
 def band(pair: Pair, batch: Batch, interval: float) -> tuple[NDArray[np.float64], Any]:
     """[3, stay, step] the pooled log odds of the risk and of its interval's ends, and the model's state."""
-    (rows, state), additive = expert_draws(pair, batch), pair.core.additive
+    rows, state = expert_draws(pair, batch)
+    return band_of(pair, rows, interval), state
+
+
+def band_of(pair: Pair, rows: Tensor, interval: float) -> NDArray[np.float64]:
     require_finite(rows)
+    additive = pair.core.additive
     assert not isinstance(additive, AdditiveHazards)
     if not isinstance(additive, Additive):
-        return summarise((additive.drawn(rows) if additive else rows.flatten(2)).float().cpu().numpy(), interval), state
+        return summarise((additive.drawn(rows) if additive else rows.flatten(2)).float().cpu().numpy(), interval)
     risk, mean, spread = (part.double().cpu().numpy() for part in additive.moments(rows))
     low, high = (mean + spread * score for score in ndtri(tails(interval)))
-    return np.array([risk, np.minimum(low, risk), np.maximum(high, risk)]).clip(-MOST_LOG_ODDS, MOST_LOG_ODDS), state
+    return np.array([risk, np.minimum(low, risk), np.maximum(high, risk)]).clip(-MOST_LOG_ODDS, MOST_LOG_ODDS)
 
 
 def require_finite(rows: Tensor) -> None:

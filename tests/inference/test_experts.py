@@ -16,9 +16,8 @@ from torch.testing import assert_close
 from pyro_ehr import Cohort
 from pyro_ehr.errors import TrainingError
 from pyro_ehr.guides import VRNNGuide
-from pyro_ehr.inference import experts, fitting, load
+from pyro_ehr.inference import evidence, experts, fitting, laplace, load
 from pyro_ehr.inference.calibration import Calibration, learn_share
-from pyro_ehr.inference.laplace import Laplace
 from pyro_ehr.inference.pair import Pair
 from pyro_ehr.inference.training import StageRun
 from pyro_ehr.models import VRNN
@@ -46,9 +45,9 @@ def levels(stays, features="ABC", hours=3, effect=2.0, seed=0):
     return Cohort.from_frame(frame, lengths=[hours] * stays, labels=labels, step=1.0)
 
 
-def laplace_of(cohort, built_from=None, kind="vrnn"):
-    model, guide = build(kind, built_from or cohort)
-    return model, Laplace(Pair(model, guide), model.additive, [model.grid(cohort)], seed=0)
+def with_rows(cohort, built_from=None, kind="vrnn", **changes):
+    model, guide = build(kind, built_from or cohort, **changes)
+    return model, guide, evidence.Labels(Pair(model, guide), [model.grid(cohort)], seed=0).rows[0]
 
 
 @torch.no_grad()
@@ -65,8 +64,8 @@ def test_the_fit_is_that_of_newtons_method_on_dense_matrices(kind):
     # Three steps weigh 1/6, 2/6 and 3/6, so the six that the fit draws of each stay leave no sampling error.
     cohort = levels(400, "AB")
     cohort = cohort.with_labels(cohort.labels.mask(cohort.stays % 10 == 0))
-    model, laplace = laplace_of(cohort, kind=kind)
-    laplace.fit()
+    model, _, rows = with_rows(cohort, kind=kind, late_emphasis=2.0)
+    laplace.fit(model.additive, rows)
     labelled = cohort.select(cohort.labels.notna())
     rows, labels = design(model, labelled).flatten(0, 1), torch.tensor(labelled.labels.to_numpy()).repeat_interleave(3)
     weights, mode = torch.tensor([1, 2, 3]).repeat(len(labelled)) / 6, torch.zeros_like(rows[0])
@@ -84,8 +83,8 @@ def test_the_fit_is_that_of_newtons_method_on_dense_matrices(kind):
 
 
 def test_the_scales_find_the_one_feature_that_matters():
-    model, laplace = laplace_of(levels(400, "ABCDE"))
-    laplace.fit()
+    model, _, rows = with_rows(levels(400, "ABCDE"))
+    laplace.fit(model.additive, rows)
     factors = dict(zip(model.additive.sources, model.additive.log_factors.exp().tolist(), strict=False))
     assert factors["E"] > 1.2 * max(factors[name] for name in "ABCD")
 
@@ -94,11 +93,11 @@ def test_scores_out_of_fold_ignore_the_folds_labels():
     cohort, folds = levels(200), np.arange(200) % 4 - 1
 
     def scores(turned):
-        laplace = laplace_of(cohort.with_labels(cohort.labels.mask(turned, 1 - cohort.labels)), cohort)[1]
-        laplace.fit()
-        before = weights_of(laplace.pair.model, laplace.pair.guide)
-        found = laplace.out_of_fold(folds)
-        assert_same_weights(weights_of(laplace.pair.model, laplace.pair.guide), before)
+        model, guide, rows = with_rows(cohort.with_labels(cohort.labels.mask(turned, 1 - cohort.labels)), cohort)
+        laplace.fit(model.additive, rows)
+        before = weights_of(model, guide)
+        found = laplace.out_of_fold(model.additive, rows, folds)[:, -1]
+        assert_same_weights(weights_of(model, guide), before)
         return found
 
     plain, turned = scores(np.zeros(200, bool)), scores(folds == 0)
@@ -109,11 +108,11 @@ def test_scores_out_of_fold_ignore_the_folds_labels():
 
 
 def test_a_fit_that_is_cut_short_leaves_the_expert_as_it_was():
-    model, laplace = laplace_of(FEW)
-    before = weights_of(model, laplace.pair.guide)
+    model, guide, rows = with_rows(FEW)
+    before = weights_of(model, guide)
     with mock.patch.object(Additive, "inform", side_effect=[None, KeyboardInterrupt]), pytest.raises(KeyboardInterrupt):
-        laplace.fit()
-    assert_same_weights(weights_of(model, laplace.pair.guide), before)
+        laplace.fit(model.additive, rows)
+    assert_same_weights(weights_of(model, guide), before)
 
 
 def test_an_offset_that_is_not_finite_is_named():
@@ -123,7 +122,7 @@ def test_an_offset_that_is_not_finite_is_named():
 
     model = Broken.from_cohort(FEW, **RECURRENT)
     with pytest.raises(TrainingError, match="offset"):
-        Laplace(Pair(model, VRNNGuide(model)), model.additive, [model.grid(FEW)], 0).fit()
+        quick_fit(model, VRNNGuide(model), FEW)
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("vrnn", {}), ("vrnn", {"directions": 2}), ("mgp", {})])
@@ -147,13 +146,13 @@ def test_a_member_never_learns_from_its_withheld_fold(kind, changes, monkeypatch
 def test_the_share_is_learned_from_the_members_that_never_saw_each_stay(monkeypatch):
     folds, held_out = np.arange(len(FEW)) % 5, TEST.until("4h")
     monkeypatch.setattr(experts, "fold_numbers", lambda patients, *_: folds[: len(patients)])
-    monkeypatch.setattr(experts.risk, "by_expert", lambda _, grid: np.tile([1.0, 2.0, 9.0], (len(grid), 1)))
+    monkeypatch.setattr(evidence.risk, "by_expert", lambda _, grid: np.tile([1.0, 2.0, 9.0], (len(grid), 1)))
     with mock.patch.object(experts, "learn_share", wraps=learn_share) as spy:
         posterior = quick_fit(*build("vrnn", FEW, **PLAIN), FEW, epochs=1, validation=held_out)
-    additive, network, labels, expected = spy.call_args.args
+    additive, network, cases, expected = spy.call_args.args
     assert network.tolist() == [1, 2] * 4 + [1.5] * len(held_out)
-    assert labels.tolist() == [*FEW.labels[folds < 2], *held_out.labels]
-    assert posterior.model.additive.share == pytest.approx(learn_share(additive, network, labels, expected))
+    assert cases.labels.tolist() == [*FEW.labels[folds < 2], *held_out.labels]
+    assert posterior.model.additive.share == pytest.approx(learn_share(additive, network, cases, expected))
 
 
 def test_every_label_reaches_the_final_posterior():
@@ -163,7 +162,7 @@ def test_every_label_reaches_the_final_posterior():
     def risks(cohort):
         model, guide = build("vrnn", whole, **PLAIN)
         # With the network untrained and the folds' scores unused, only the posterior can carry a label.
-        with mock.patch.object(StageRun, "run"), mock.patch.object(experts.Experts, "weigh", return_value=None):
+        with mock.patch.object(StageRun, "run"), mock.patch.object(experts.Experts, "weigh", return_value=[]):
             train, held_out = cohort.select(cohort.stays[:6]), cohort.select(cohort.stays[6:])
             return quick_fit(model, guide, train, validation=held_out).predict(whole)["risk"].to_numpy()
 

@@ -158,9 +158,9 @@ def test_a_guide_that_is_a_plain_function(kind, train):
     posterior = train(model, guide)
     for name in ["mean", "scale", *["gain"] * isinstance(model, VRNN)]:
         assert not torch.equal(pyro.param(name), start[name])
-        before = risk(anew(posterior))
+        before = anew(posterior).predict(cohort())["high"]
         pyro.param(name).unconstrained().data += 1
-        assert not np.allclose(risk(anew(posterior)), before)
+        assert not np.allclose(anew(posterior).predict(cohort())["high"], before)
 
 
 def test_an_autoguide_over_the_weights(train):

@@ -60,9 +60,9 @@ def test_it_shifts_the_log_odds_of_every_result(kind, way):
     expected = EFFECTS.numpy()[cohort().stays % 3]
     for verb in ("predict", "trajectory"):
         before, after = (getattr(each, verb)(cohort()) for each in (plain, shifted))
-        moved = (logit(after.high) - logit(before.high)).T - expected
+        moved = (logit(after.risk) - logit(before.risk)).T - expected
         assert abs(moved).max() < 2e-3
-    before, after = (each.monitor(stay=2).update(3, {"HR": 120}).high for each in (plain, shifted))
+    before, after = (each.monitor(stay=2).update(3, {"HR": 120}).risk for each in (plain, shifted))
     assert logit(after) - logit(before) == pytest.approx(1.0, abs=2e-3)
 
 

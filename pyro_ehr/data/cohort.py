@@ -12,12 +12,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pyro_ehr.data import dense
-from pyro_ehr.data.description import Description, describe
+from pyro_ehr.data.description import Description, describe, one_line
 from pyro_ehr.data.events import Events, as_numbers
 from pyro_ehr.data.fingerprints import Fingerprints
 from pyro_ehr.data.giveaways import LENGTH, flags_of, tells_label
-from pyro_ehr.data.landmark import OUTCOME_CLAUSE, at_landmark
-from pyro_ehr.data.onsets import with_onsets
+from pyro_ehr.data.landmark import at_landmark
+from pyro_ehr.data.onsets import ended_at, with_onsets, without_outcome
 from pyro_ehr.data.per_stay import by_stay, checked_labels, checked_patients, checked_static, stay_index
 from pyro_ehr.data.sentinels import without_sentinels
 from pyro_ehr.data.silence import refuse_telling_silence
@@ -32,7 +32,6 @@ ORIGINS = ("", "first record", "start")
 # The name under which labels of another outcome than a model's are accepted.
 OUTCOME = "outcome"
 ENDED_EARLY = "stays left unlabelled, as they end inside the window"
-_NOTES_IN_REPR = 6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -172,6 +171,8 @@ class Cohort:
         """
         stays, measurements, treatments, found = dense.from_xarray(data)
         cohort = cls.from_events(stays, measurements, treatments, **(found | details))
+        if "onset" in getattr(data, "data_vars", ()) and "labels" not in details:
+            return ended_at(cohort, *dense.onsets_of(data))
         has_lengths = "lengths" in details or "length" in getattr(data, "variables", ())
         return cohort if has_lengths else cohort._checked_for_padding(measurements)
 
@@ -267,12 +268,7 @@ class Cohort:
         return len(self.lengths)
 
     def __repr__(self) -> str:
-        notes = [f"{reason}: {count:,}" for reason, count in list(self.notes.items())[:_NOTES_IN_REPR]]
-        notes += [f"{len(self.notes) - len(notes)} more in .notes"] * (len(self.notes) > len(notes))
-        return (
-            f"Cohort({len(self):,} stays, {len(self.features)} features, {len(self.measurements):,} measurements, "
-            f"{self.labels.count():,} labelled, {self.labels.sum():,.0f} events{''.join(f'; {n}' for n in notes)})"
-        )
+        return one_line(self)
 
     def _repr_html_(self) -> str:
         return self.describe().to_html()
@@ -301,7 +297,7 @@ class Cohort:
         )
 
     def until(self, time: Duration) -> Cohort:
-        """What was known up to and including `time`. A stay that ends sooner is left without its label."""
+        """What was known up to and including `time`. A stay that ends sooner loses its label; onsets are kept."""
         hours = to_hours(time, "window")
         cut = replace(self, lengths=self.lengths.clip(upper=hours), window=min(hours, self.window or hours))
         return cut._trimmed()._labelled(self._outcomes())
@@ -368,23 +364,21 @@ class Cohort:
         return at_landmark(self, event, window, horizon, follow_up, died, name)
 
     def with_labels(self, labels: Any) -> Cohort:
-        """The same stays with other labels, or with none. `population` then no longer says what a label means."""
+        """The same stays with other labels or none, and no onsets. `population` then no longer names the outcome."""
         labels = checked_labels(by_stay(labels, self.stays, "labels"))
-        if labels.dropna().equals(self._outcomes()[labels.notna()]):
-            return self._labelled(labels)
-        who, clause, _ = self.population.partition(OUTCOME_CLAUSE)
-        # A simulated risk belongs to the labels that it was drawn with.
-        truth = None if self.truth is None else self.truth.drop_vars("risk", errors="ignore")
-        return replace(self, population=who + "." * bool(clause), truth=truth)._labelled(labels)
+        is_same_outcome = self.onsets is None and labels.dropna().equals(self._outcomes()[labels.notna()])
+        return (self if is_same_outcome else without_outcome(self))._labelled(labels)
 
     def with_onsets(self, onsets: Mapping[str, Any] | pd.DataFrame, follow_up: Any = None) -> Cohort:
         """The same stays with outcomes in time, in the place of labels. Each record stops just before its first event.
 
         Args:
-            onsets: for each kind of event, its hour by stay, with NaN for none seen. Of two at one time, the kind that
-                is named first counts. A stay with an event by hour 0 is left out, and counted in `notes`.
-            follow_up: by stay, the hour up to which an event would have been recorded; by default the record's end.
-                A stay without an event is censored there. Give infinity if the record's end rules the event out.
+            onsets: for each kind of event, its hour by stay, with NaN for none seen, or a treatment, which stops being
+                an input. Of two at one time, the kind that is named first counts. A stay with an event by hour 0 is
+                left out, and counted in `notes`.
+            follow_up: by stay or for all, the hour up to which an event would have been recorded; by default the
+                record's end. A stay without an event is censored there, and a longer record is cut. Give infinity if
+                the record's end rules the event out.
         """
         return with_onsets(self, onsets, follow_up)
 

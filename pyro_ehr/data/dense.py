@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from pyro_ehr.data.episodes import treatments_by_step
 from pyro_ehr.data.events import Events, as_numbers, cell_means
-from pyro_ehr.data.per_stay import level_names, stay_index
+from pyro_ehr.data.onset_hours import follow_up_hours
+from pyro_ehr.data.onsets import just_before
+from pyro_ehr.data.per_stay import hours_by_stay, level_names, stay_index
 from pyro_ehr.data.time import Duration, step_index, to_hours
 from pyro_ehr.errors import DataError, LimitError
 
@@ -42,7 +44,13 @@ def to_xarray(cohort: Cohort, step: Duration | None) -> xr.Dataset:
         given = _step_means(cohort, treatments_by_step(cohort, hours), hours) == 1
         variables["given"] = ("stay", "time", "treatment"), given
         coords["treatment"] = list(cohort.treatments.names)
-    variables["length"], variables["label"] = ("stay", cohort.lengths.to_numpy()), ("stay", cohort.labels.to_numpy())
+    variables["length"] = "stay", cohort.lengths.to_numpy()
+    if cohort.onsets is None:
+        variables["label"] = "stay", cohort.labels.to_numpy()
+    else:
+        ends, is_kind = cohort.onsets["time"].to_numpy(), pd.get_dummies(cohort.onsets["event"]).to_numpy()
+        variables["onset"] = ("stay", "event"), np.where(is_kind, ends[:, None], np.nan)
+        variables["follow_up"], coords["event"] = ("stay", ends), cohort.kinds
     variables["patient"] = "stay", cohort.patients.to_numpy(str)
     for name, column in cohort.static.items():
         numeric = pd.api.types.is_numeric_dtype(column.dtype)
@@ -83,6 +91,7 @@ def from_xarray(data: xr.Dataset | xr.DataArray) -> tuple[pd.Index, Events, Even
     frame = pd.DataFrame(static, stays).rename(columns=lambda name: name.removeprefix(_STATIC))
     details["static"] = frame.mask(frame.eq(""))
     unused = set(data.data_vars) - {"value", "given", *_BY_STAY, *static}
+    unused -= {"onset", "follow_up"} if "onset" in data else set()
     details["notes"] = {f"the variable {name!r} was not used": 1 for name in sorted(map(str, unused))}
 
     def timed(events: Events) -> Events:
@@ -91,6 +100,9 @@ def from_xarray(data: xr.Dataset | xr.DataArray) -> tuple[pd.Index, Events, Even
             return events
         ends = as_numbers(data["length"].to_numpy(), "lengths")[events.stay]
         last = step_index(events.time, data.attrs["step"]) == step_index(np.nan_to_num(ends), data.attrs["step"])
+        if "onset" in data:
+            # The last step of a record that was cut at its onset holds only what came before that.
+            ends = np.where(onsets_of(data)[0].min(axis=1).to_numpy()[events.stay] == ends, just_before(ends), ends)
         time = np.where(last, np.fmin(events.time, ends), events.time)
         return Events(events.names, events.stay, time, events.series, events.value)
 
@@ -104,6 +116,19 @@ def from_xarray(data: xr.Dataset | xr.DataArray) -> tuple[pd.Index, Events, Even
         timed(Events.from_flags(data["treatment"].values.tolist(), stays, times, flags)),
         details,
     )
+
+
+def onsets_of(data: xr.Dataset | xr.DataArray) -> tuple[pd.DataFrame, NDArray[np.float64]]:
+    """The arguments of `ended_at`."""
+    if set(data["onset"].dims) != {"stay", "event"} or "label" in data:
+        raise DataError("`onset` must be hours over (stay, event), and cannot go with `label`")
+    onsets = data["onset"].transpose("stay", "event")
+    hours = {
+        str(kind): hours_by_stay(pd.Series(column), "onset")
+        for kind, column in zip(onsets["event"].to_numpy(), onsets.to_numpy().T, strict=True)
+    }
+    follow_up = data["follow_up"].to_numpy() if "follow_up" in data else None
+    return pd.DataFrame(hours), follow_up_hours(follow_up, data["stay"].to_index())
 
 
 def to_pypots(cohort: Cohort, step: Duration | None) -> dict[str, np.ndarray]:

@@ -18,7 +18,7 @@ from pyro_ehr.data.time import TOLERANCE, step_index
 if TYPE_CHECKING:
     from pyro_ehr.data.cohort import Cohort
 
-_LEVELS_SHOWN = 5
+_LEVELS_SHOWN, _NOTES_SHOWN = 5, 6
 _SHARES = ("stays", "steps")
 
 
@@ -27,7 +27,7 @@ class Description:
     """The result of `Cohort.describe`. Print it, or read its tables.
 
     Attributes:
-        summary: a few lines on stays, labels and lengths.
+        summary: a few lines on stays, outcomes and lengths.
         flags: a sentence for each input that all but gives the label away.
         features: by feature, its count, the share of stays and of steps (hours, unless the cohort has a step) that
             have it, and its range.
@@ -89,18 +89,45 @@ def describe(cohort: Cohort) -> Description:
     )
 
 
+def one_line(cohort: Cohort) -> str:
+    notes = [f"{reason}: {count:,}" for reason, count in list(cohort.notes.items())[:_NOTES_SHOWN]]
+    notes += [f"{len(cohort.notes) - len(notes)} more in .notes"] * (len(cohort.notes) > len(notes))
+    outcomes = f"{cohort.labels.count():,} labelled, {cohort.labels.sum():,.0f} events"
+    if cohort.onsets is not None:
+        outcomes = "onsets: " + ", ".join(f"{count:,} {end}" for end, count in _ends(cohort.onsets))
+    sizes = f"{len(cohort):,} stays, {len(cohort.features)} features, {len(cohort.measurements):,} measurements"
+    return f"Cohort({'; '.join([f'{sizes}, {outcomes}', *notes])})"
+
+
+def _ends(onsets: pd.DataFrame) -> list[tuple[str, int]]:
+    """How many stays end in each way."""
+    spared = np.isinf(onsets["time"][onsets["event"].isna()])
+    others = [("censored", int((~spared).sum())), ("ended without an event", int(spared.sum()))]
+    by_kind = [(str(kind), count) for kind, count in onsets["event"].value_counts(sort=False).items()]
+    return by_kind + [(end, count) for end, count in others if count]
+
+
+def _outcome_lines(cohort: Cohort) -> list[str]:
+    if cohort.onsets is not None:
+        ends = ", ".join(f"{count:,} {end} ({count / len(cohort):.1%})" for end, count in _ends(cohort.onsets))
+        return [f"Onsets: {ends}", f"{cohort.lengths.sum():,.0f} hours on record and at risk"]
+    if not (labels := cohort.labels).count():
+        return ["No labels"]
+    return [f"{labels.count():,} labelled; {labels.sum():,.0f} events ({labels.mean():.1%})"]
+
+
 def _summary(cohort: Cohort) -> list[str]:
-    labels, lengths = cohort.labels, cohort.lengths
+    lengths = cohort.lengths
     lines = [
         f"{_counted(len(cohort), 'stay')} of {_counted(cohort.patients.nunique(), 'patient')}; "
         f"{len(cohort.measurements):,} measurements of {len(cohort.features)} features",
-        f"{labels.count():,} labelled; {labels.sum():,.0f} events ({labels.mean():.1%})"
-        if labels.count()
-        else "No labels",
+        *_outcome_lines(cohort),
         f"Hours observed: {_spread(lengths)}",
     ]
     if cohort.window is None:
-        lines.append("No window: whole records")
+        lines.append(f"No window: {'whole records' if cohort.onsets is None else 'records run while at risk'}")
+    elif cohort.onsets is not None:
+        lines.append(f"Window: {cohort.window:g} h; later onsets are kept")
     else:
         short = (lengths < cohort.window - TOLERANCE).sum()
         fate = " by design" if cohort.lengths_by_design else " and have no label"

@@ -29,6 +29,11 @@ def at_landmark(
     name: str | None,
 ) -> Cohort:
     """See `Cohort.landmark`. Every Series is in the order of the cohort's stays, with NaN where nothing was given."""
+    if cohort.onsets is not None:
+        raise DataError(
+            "this cohort has outcomes in time, which need no landmark; for one label at a fixed hour, call `landmark` "
+            "in the place of `with_onsets`, or read the data without timed=True"
+        )
     start = to_hours(window, "window")
     end = np.inf if horizon is None else start + to_hours(horizon, "horizon")
     if cohort.window is not None and start > cohort.window + TOLERANCE:
@@ -37,7 +42,11 @@ def at_landmark(
         raise DataError("died must be true, false or missing for each stay")
     period = "after that" if horizon is None else f"in the next {end - start:g} hours"
     if isinstance(event, str):
-        onset, name = _first_given(cohort, event, start), name or f"a first {event}"
+        onset, name = first_given(cohort, event), name or f"a first {event}"
+        if cohort.window is not None and start > cohort.window - TOLERANCE:
+            raise SettingError(
+                f"the record stops at hour {cohort.window:g}, so no {event} can follow a window of {start:g} hours"
+            )
         others = [treatment for treatment in cohort.treatments.names if treatment != event]
         cohort = replace(cohort, treatments=cohort.treatments.renamed_to(others))
         if horizon is None and cohort.window is not None:
@@ -72,10 +81,9 @@ def at_landmark(
     # Leaving the stays that end early unlabelled, while early events keep their 1, would inflate the event rate.
     cut_short &= ~unstated
 
-    who = cohort.population.partition(OUTCOME_CLAUSE)[0].rstrip(".") or "Stays"
     cohort = replace(
         cohort.with_labels(np.where(cut_short, np.nan, positive)),
-        population=f"{who}, still under observation and without the outcome at hour {start:g}"
+        population=f"{who_of(cohort)}, still under observation and without the outcome at hour {start:g}"
         f"{OUTCOME_CLAUSE}{name} {period}.",
     )
     counts = {
@@ -87,13 +95,15 @@ def at_landmark(
     return cohort.select(cohort.stays[kept]).until(start).noting(counts)
 
 
-def _first_given(cohort: Cohort, treatment: str, start: float) -> NDArray[np.float64]:
+def who_of(cohort: Cohort) -> str:
+    """The part of `population` that says which stays these are."""
+    return cohort.population.partition(OUTCOME_CLAUSE)[0].rstrip(".") or "Stays"
+
+
+def first_given(cohort: Cohort, treatment: str) -> NDArray[np.float64]:
+    """By stay, the hour at which an event that is a treatment begins; infinite for never."""
     if treatment not in cohort.treatments.names:
         raise SettingError(f"event={treatment!r} is not among the treatments {list(cohort.treatments.names)}")
-    if cohort.window is not None and start > cohort.window - TOLERANCE:
-        raise SettingError(
-            f"the record stops at hour {cohort.window:g}, so no {treatment} can follow a window of {start:g} hours"
-        )
     given = cohort.treatments.renamed_to([treatment])
     onset = np.full(len(cohort), np.inf)
     np.minimum.at(onset, given.stay, given.time)

@@ -11,16 +11,19 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pyro_ehr.data.events import require_unique
-from pyro_ehr.data.landmark import OUTCOME_CLAUSE
-from pyro_ehr.data.per_stay import by_stay, hours_by_stay
+from pyro_ehr.data.landmark import OUTCOME_CLAUSE, first_given, who_of
+from pyro_ehr.data.onset_hours import follow_up_hours, onset_hours
 from pyro_ehr.data.time import TOLERANCE, step_index
-from pyro_ehr.errors import DataError
+from pyro_ehr.errors import DataError, SettingError
 
 if TYPE_CHECKING:
     from pyro_ehr.data.cohort import Cohort
 
 AT_START = "stays left out, as an event had happened by hour 0"
+NOT_FOLLOWED = "stays left out, as their follow-up ends at hour 0"
 AFTER_FOLLOW_UP = "events after the end of follow-up, which count as not seen"
+# What the simulator knows of the outcome that it drew.
+_TRUE_OUTCOME = ["risk", "hazard", "event", "first_event", "first_time"]
 
 
 def with_onsets(cohort: Cohort, onsets: Mapping[str, Any] | pd.DataFrame, follow_up: Any) -> Cohort:
@@ -29,18 +32,30 @@ def with_onsets(cohort: Cohort, onsets: Mapping[str, Any] | pd.DataFrame, follow
         raise DataError("onsets must name each kind of event with its hours by stay, as in {'sepsis': hours}")
     if cohort.onsets is not None:
         raise DataError("these records are already cut at their onsets; give all kinds of event in one call")
-    kinds, stays, lengths = [str(kind) for kind in onsets], cohort.stays, cohort.lengths.to_numpy()
-    require_unique(pd.Index(kinds), "kind of event")
-    named = [(hours, f"the onsets of {kind!r}") for kind, hours in onsets.items()]
-    hours = np.stack([hours_by_stay(by_stay(hours, stays, what), what) for hours, what in named], 1)
-    hours[np.isnan(hours)] = np.inf
-    first = hours.min(1)
+    require_unique(pd.Index([str(kind) for kind in onsets]), "kind of event")
+    hours = {
+        str(kind): first_given(cohort, given) if isinstance(given, str) else onset_hours(given, cohort.stays, str(kind))
+        for kind, given in onsets.items()
+    }
+    treatments = [given for _, given in onsets.items() if isinstance(given, str)]
+    timed = ended_at(cohort, pd.DataFrame(hours), follow_up_hours(follow_up, cohort.stays))
+    if not treatments:
+        return timed
+    assert timed.onsets is not None
+    cut = (cohort.window or np.inf) - TOLERANCE
+    if ((timed.lengths > cut) & (timed.onsets["time"] > timed.lengths + TOLERANCE)).any():
+        raise SettingError(
+            f"the records stop at hour {cohort.window:g}, so a later {treatments[0]} would go unseen; follow_up cannot "
+            "be longer than that"
+        )
+    return timed.drop(treatments)
 
-    follow_up = np.full(len(stays), follow_up) if np.isscalar(follow_up) else follow_up
-    stated = hours_by_stay(by_stay(follow_up, stays, "follow_up"), "follow_up")
-    if (stated < 0).any():
-        raise DataError(f"the follow-up of stay {stays[np.nanargmin(stated)]} ends before it starts")
-    followed = np.where(np.isnan(stated), lengths, stated)
+
+def ended_at(cohort: Cohort, onsets: pd.DataFrame, stated: NDArray[np.float64]) -> Cohort:
+    """From hours in the order of the stays: a column for each kind, and the follow-up with NaN for the record's end."""
+    kinds, stays, lengths = list(onsets.columns), cohort.stays, cohort.lengths.to_numpy()
+    hours = onsets.fillna(np.inf).to_numpy()
+    first, followed = hours.min(1), np.where(np.isnan(stated), lengths, stated)
     late = np.isfinite(first) & (first > followed + TOLERANCE)
     if len(unexplained := np.flatnonzero(late & np.isnan(stated))):
         stay = unexplained[0]
@@ -49,30 +64,48 @@ def with_onsets(cohort: Cohort, onsets: Mapping[str, Any] | pd.DataFrame, follow
             f"{stays[stay]}, which ends at hour {lengths[stay]:g}. Check their unit and their hour 0, or give "
             "follow_up=, the hour up to which an event would have been recorded for each stay"
         )
-    seen, at_risk = np.isfinite(first) & ~late, first > TOLERANCE
+    seen, prevalent = np.isfinite(first) & ~late, first <= TOLERANCE
+    time = np.where(seen, first, followed)
+    at_risk = ~prevalent & (time > TOLERANCE)
     if not at_risk.any():
-        raise DataError("every stay's event had happened by hour 0, so none is at risk")
+        raise DataError("no stay is at risk: by hour 0, each has had an event or come to the end of its follow-up")
 
     kind = np.where(seen, (hours <= first[:, None] + TOLERANCE).argmax(1), -1)
-    table = {"event": pd.Categorical.from_codes(kind, pd.Index(kinds)), "time": np.where(seen, first, followed)}
-    who = cohort.population.partition(OUTCOME_CLAUSE)[0].rstrip(".") or "Stays"
-    timed = replace(
-        _cut_before(cohort.with_labels(None), np.where(seen, first, np.inf)),
-        onsets=pd.DataFrame(table, stays),
-        population=f"{who}{OUTCOME_CLAUSE}the time until {' or '.join(kinds)}.",
-    )
-    return timed.select(at_risk).noting({AT_START: (~at_risk).sum(), AFTER_FOLLOW_UP: late.sum()})
+    table = pd.DataFrame({"event": pd.Categorical.from_codes(kind, pd.Index(kinds)), "time": time}, stays)
+    population = f"{who_of(cohort)}{OUTCOME_CLAUSE}the time until {' or '.join(kinds)}."
+    timed = replace(without_outcome(cohort), onsets=table, population=population)
+    counts = {AT_START: prevalent, NOT_FOLLOWED: ~at_risk & ~prevalent, AFTER_FOLLOW_UP: late & at_risk}
+    timed = _cut(timed, time, np.where(seen, just_before(time), time + TOLERANCE))
+    return (timed if at_risk.all() else timed.select(at_risk)).noting({why: n.sum() for why, n in counts.items()})
 
 
-def _cut_before(cohort: Cohort, ends: NDArray[np.float64]) -> Cohort:
-    lengths, truth = cohort.lengths.clip(upper=ends), cohort.truth
-    last = np.minimum(ends - 2 * TOLERANCE, lengths.to_numpy() + TOLERANCE)
+def just_before(onsets: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The latest hours that inputs may have. One within rounding of an onset counts as at it."""
+    return onsets - 2 * TOLERANCE
+
+
+def without_outcome(cohort: Cohort) -> Cohort:
+    """With no labels or onsets, nor what `population` and `truth` say of them."""
+    who, clause, _ = cohort.population.partition(OUTCOME_CLAUSE)
+    truth = None if cohort.truth is None else cohort.truth.drop_vars(_TRUE_OUTCOME, errors="ignore")
+    bare = replace(cohort, onsets=None, population=who + "." * bool(clause), truth=truth)
+    return bare._labelled(cohort.labels * np.nan)
+
+
+def _cut(cohort: Cohort, ends: NDArray[np.float64], last: NDArray[np.float64]) -> Cohort:
+    """End the records at `ends`, with nothing in them that is later than `last`."""
+    truth, episodes = cohort.truth, cohort.episodes
     parts = cohort.measurements, cohort.treatments
     measurements, treatments = (part.take(part.time <= last[part.stay]) for part in parts)
     if truth is not None:
-        on_record = (truth["time"].to_numpy() <= last[:, None])[..., None]
-        truth = truth.drop_vars("risk", errors="ignore").assign(value=truth["value"].where(on_record))
-    return replace(cohort, measurements=measurements, treatments=treatments, lengths=lengths, truth=truth)
+        truth = truth.assign(value=truth["value"].where((truth["time"].to_numpy() <= last[:, None])[..., None]))
+    if episodes is not None:
+        limit = pd.Series(last, cohort.stays).reindex(episodes["stay"]).to_numpy()
+        episodes = episodes.assign(stop=np.minimum(episodes["stop"], limit))[episodes["start"] <= limit]
+    lengths = cohort.lengths.clip(upper=ends)
+    return replace(
+        cohort, measurements=measurements, treatments=treatments, lengths=lengths, truth=truth, episodes=episodes
+    )
 
 
 def in_steps(onsets: pd.DataFrame, kinds: list[str], step: float) -> NDArray[np.float64]:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from pyro_ehr.data import Cohort
 
 KINDS = ["deterioration", "discharge"]
+# Hours. Every stay is at risk for a moment, so none is left out.
+_SOONEST = 1e-6
 
 
 def hazards(severity: NDArray, frailty: NDArray) -> NDArray[np.float64]:
@@ -31,17 +32,17 @@ def with_events(cohort: Cohort, hazard: NDArray[np.float64], censoring: float, r
     hour = (outcome < len(KINDS)).argmax(1)
     kind = outcome[np.arange(stays), hour]
     first_event = np.array([*KINDS, ""])[kind]
-    first_time = np.where(kind < len(KINDS), hour + rng.uniform(1e-6, 1, stays), np.inf)
+    first_time = np.where(kind < len(KINDS), hour + rng.uniform(_SOONEST, 1, stays), np.inf)
 
     lost = rng.exponential(size=stays) * _mean_hours_to_loss(np.minimum(first_time, hours), censoring)
-    followed = np.minimum(lost, hours)
+    followed = np.clip(lost, _SOONEST, hours)
     seen = {name: np.where((first_event == name) & (first_time <= followed), first_time, np.nan) for name in KINDS}
-    assert cohort.truth is not None
-    truth = cohort.truth.assign_coords(event=KINDS).assign(
+    timed = cohort.with_onsets(seen, follow_up=followed)
+    assert timed.truth is not None
+    truth = timed.truth.assign_coords(event=KINDS).assign(
         hazard=(("stay", "time", "event"), hazard), first_event=("stay", first_event), first_time=("stay", first_time)
     )
-    censored = replace(cohort, truth=truth, lengths=pd.Series(followed, cohort.stays, name="length"))
-    return censored.with_onsets(seen)
+    return replace(timed, truth=truth)
 
 
 def _mean_hours_to_loss(at_risk: NDArray[np.float64], share: float) -> float:

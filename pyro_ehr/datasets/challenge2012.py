@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,7 @@ def physionet2012(
     window: Duration | None = None,
     *,
     features: Sequence[str] | None = None,
+    timed: bool = False,
 ) -> Cohort:
     """Read `set-a.tar.gz` or the unpacked `set-a/`, with `Outcomes-a.txt`; likewise for sets b and c.
 
@@ -64,13 +66,17 @@ def physionet2012(
         window: by default 48 hours for mortality and 12 for ventilation.
         features: the series to keep. By default the usual 35, less `RespRate` in a window under 48 hours. Add "Weight"
             for its series.
+        timed: for ventilation, make the outcome the hour of the first `MechVent`. A stay without one is censored at
+            hour 48, and records are whole unless a window is given.
     """
     letters = set_letters(sets, "abc")
     if task not in WINDOWS:
         raise SettingError(f"task={task!r} must be one of {list(WINDOWS)}")
     if features is not None and (isinstance(features, str) or not len(features) or set(features) - set(SERIES)):
         raise SettingError(f"features={features!r} must be a list of some of {', '.join(SERIES)}")
-    window = WINDOWS[task] if window is None else window
+    if timed and task != "ventilation":
+        raise SettingError("timed=True needs task='ventilation': the challenge gives no hour for a death")
+    window = window if window is not None else "all" if timed else WINDOWS[task]
     # The challenge holds no RespRate for a stay that is ever ventilated, so its presence tells of the hours to come.
     foretells = task == "ventilation" or (features is None and window != "all" and to_hours(window, "window") < HOURS)
     features = FEATURES if features is None else features
@@ -83,7 +89,7 @@ def physionet2012(
     measured, ventilation = rows["feature"].isin(features), rows["feature"] == "MechVent"
     unused = rows.loc[~(described | measured | ventilation), "feature"].value_counts()
     notes |= {f"rows of {name}, which is not among the features": count for name, count in unused.items()}
-    deaths, outcome_notes = _read_deaths(Path(folder), letters, stays)
+    deaths, outcome_notes = (None, {}) if timed else _read_deaths(Path(folder), letters, stays)
 
     cohort = Cohort.from_frame(
         rows[measured],
@@ -101,7 +107,10 @@ def physionet2012(
         units=UNITS,
         origin="start",
     )
-    if task == "ventilation":
+    if timed:
+        # Every stay goes on past its record, so hour 48 censors it.
+        cohort = replace(cohort, window=None).with_onsets({"ventilation": "MechVent"})
+    elif task == "ventilation":
         return cohort.landmark("MechVent", window, died=deaths, name="a first mechanical ventilation")
     return cohort if window == "all" else cohort.until(window)
 

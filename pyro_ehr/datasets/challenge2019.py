@@ -10,6 +10,7 @@ from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import Events
 from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.datasets.records import parse_records, read_records, set_letters
+from pyro_ehr.datasets.timed_tasks import refuse_horizon
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.files import PathLike
 
@@ -55,8 +56,7 @@ def physionet2019(
     """
     names = [f"training_set{letter.upper()}" for letter in set_letters(sets, "ab")]
     window = window if window is not None else "all" if timed else "24h"
-    if timed and horizon is not None:
-        raise SettingError("with timed=True one model gives every horizon; give the longest to `from_cohort(horizon=)`")
+    refuse_horizon(horizon, timed)
     if window == "all" and horizon is not None:
         raise SettingError("a horizon counts from the end of a window, so it does not go with window='all'")
     records = read_records(Path(folder), names, r"p\d+\.psv")
@@ -83,17 +83,20 @@ def physionet2019(
         units=UNITS,
         origin="start",
     )
+    begin = rows["ICULOS"].groupby(record).min().to_numpy()
+    if window != "all":
+        late = begin > to_hours(window, "window")
+        cohort = cohort.select(stays[~late]).noting({"stays whose record begins after the window": late.sum()})
+        onset, begin = onset[~late], begin[~late]
     # The outcome is sepsis in the ICU, which leaving rules out however long the horizon.
     if timed:
         cohort = cohort.with_onsets({"sepsis": onset + LABEL_LEAD}, follow_up=np.inf)
+        at_once = (onset == begin).sum()
+        cohort = cohort.noting({"onsets that may be earlier, as SepsisLabel is on from the first row": at_once})
         return cohort if window == "all" else cohort.until(window)
     if window == "all":
         return cohort
-    late = rows["ICULOS"].groupby(record).min().to_numpy() > to_hours(window, "window")
-    cohort = cohort.select(stays[~late]).noting({"stays whose record begins after the window": late.sum()})
-    return cohort.landmark(
-        onset[~late], window, horizon, follow_up=np.full(len(cohort), np.inf), name="a first SepsisLabel in the ICU"
-    )
+    return cohort.landmark(onset, window, horizon, follow_up=np.inf, name="a first SepsisLabel in the ICU")
 
 
 def _parse(records: dict[str, bytes]) -> tuple[pd.DataFrame, list[np.ndarray]]:

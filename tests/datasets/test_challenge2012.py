@@ -155,3 +155,25 @@ def test_real_mortality(data_folder):
 def test_real_ventilation(data_folder):
     cohort = physionet2012(data_folder / "physionet2012", task="ventilation", window="12h")
     assert (len(cohort), cohort.labels.sum()) == (1730, 259)
+
+
+def test_timed_ventilation_is_censored_at_the_end_of_the_record(folder):
+    (folder / "set-c" / "4.txt").write_text(HEADER + "00:00,RecordID,4\n00:00,MechVent,1\n")
+    (folder / "set-c" / "5.txt").write_text(HEADER + "00:00,RecordID,5\n02:59,HR,70\n03:00,FiO2,1\n03:00,MechVent,1\n")
+    cohort = physionet2012(folder, "c", "ventilation", timed=True)
+    assert cohort.kinds == ["ventilation"] and cohort.strata.to_dict() == {1: 1, 2: 0, 3: 1, 5: 1}
+    assert cohort.onsets["time"].tolist() == pytest.approx([12 + 1 / 60, 48, 12, 3])
+    assert cohort.to_frame().query("feature != 'Urine'")["value"].tolist() == [80, 70]
+    assert cohort.window is None and not {"RespRate", "MechVent"} & set(cohort.inputs)
+    assert cohort.notes["stays left out, as an event had happened by hour 0"] == 1
+    early = physionet2012(folder, "c", "ventilation", "6h", timed=True)
+    assert early.onsets.equals(cohort.onsets) and early.lengths.tolist() == [6, 6, 6, 3]
+    with pytest.raises(SettingError, match="task='ventilation'"):
+        physionet2012(folder, "c", timed=True)
+
+
+def test_real_timed_ventilation_holds_the_landmark_task(data_folder):
+    cohort = physionet2012(data_folder / "physionet2012", task="ventilation", timed=True)
+    assert (len(cohort), cohort.strata.sum()) == (3988, 2517) and not cohort.describe().flags
+    later = cohort.strata[cohort.onsets["time"] > 12]
+    assert (len(later), later.sum()) == (1730, 259)

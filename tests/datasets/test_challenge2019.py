@@ -93,3 +93,21 @@ def test_real_counts(data_folder):
     cohort = physionet2019(data_folder / "physionet2019")
     assert (len(cohort), cohort.labels.sum()) == (15596, 965)
     assert len(cohort) + sum(cohort.notes.values()) == 20336
+
+
+def test_timed_sepsis_is_six_hours_after_the_label_turns_on(folder):
+    write(folder / "training_setA" / "p000007.psv", 2, 10, 0)
+    cohort = physionet2019(folder, timed=True)
+    assert cohort.onsets["time"].tolist() == [float("inf"), 31, 30, float("inf"), 41, 57, 8]
+    assert cohort.strata.tolist() == [0, 1, 1, 0, 1, 1, 1] and cohort.window is None
+    assert cohort.to_frame().groupby("stay")["time"].max().tolist() == [30, 30, 29, 24, 40, 56, 7]
+    assert cohort.notes == {"onsets that may be earlier, as SepsisLabel is on from the first row": 1}
+    early = physionet2019(folder, window="24h", timed=True)
+    assert early.onsets.equals(cohort.onsets.drop("p000005")) and early.lengths.max() == 24
+    with pytest.raises(SettingError, match="every horizon"):
+        physionet2019(folder, window="24h", horizon="6h", timed=True)
+
+
+def test_real_timed_counts(data_folder):
+    cohort = physionet2019(data_folder / "physionet2019", timed=True)
+    assert (len(cohort), cohort.strata.sum()) == (20336, 1790) and not cohort.describe().flags

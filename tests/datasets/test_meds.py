@@ -248,3 +248,29 @@ def test_the_demo_agrees_with_mimics_own_admissions(data_folder):
     admissions.index = admissions["subject_id"].astype(str) + landmark.dt.strftime("@%Y-%m-%dT%H:%M:%S")
     at_risk = admissions[["dischtime", "deathtime"]].min(axis=1) > landmark.to_numpy()
     assert read_meds(folder).labels.to_dict() == admissions["hospital_expire_flag"][at_risk].to_dict()
+
+
+def test_timed_death_competes_with_discharge(tmp_path):
+    rows = [(1, hour, "HR", hour) for hour in (1, 29, 30, 101, 140, 142)] + [(2, 2, "HR", 2)]
+    rows += [row for row in SHARDS["train"] if row[2].startswith(("HOSPITAL", "MEDS"))]
+    events = pd.DataFrame(rows, columns=["subject_id", "time", "code", "numeric_value"])
+    events.assign(time=at(events["time"])).to_parquet(path := tmp_path / "events.parquet")
+    cohort = read_meds(path, timed=True)
+    assert cohort.stays.tolist() == ["1@2020-01-01T00:00:00", "1@2020-01-05T04:00:00"] and cohort.window is None
+    assert cohort.onsets.to_numpy().tolist() == [["discharge", 30], ["death", 40]]
+    assert cohort.to_frame()["value"].tolist() == [1, 29, 101] and cohort.notes["admissions with no discharge"] == 1
+    early = read_meds(path, window="12h", timed=True)
+    assert early.onsets.equals(cohort.onsets) and early.to_frame()["value"].tolist() == [1, 101]
+    with pytest.raises(SettingError, match="labels= has no effect"):
+        read_meds(path, LABELS, timed=True)
+
+
+def test_the_demos_timed_stays_against_its_admissions_table(data_folder):
+    folder = data_folder / "mimic-iv-demo"
+    cohort = read_meds(folder / "mimic_iv_demo_meds_events.parquet", timed=True)
+    admissions = pd.read_csv(folder / "hosp/admissions.csv.gz", parse_dates=["admittime", "dischtime"])
+    admissions = admissions.sort_values(["subject_id", "admittime"])
+    alive, hours = admissions["hospital_expire_flag"] == 0, admissions["dischtime"] - admissions["admittime"]
+    assert (cohort.onsets["event"] == "discharge").tolist() == alive.tolist()
+    np.testing.assert_allclose(cohort.onsets["time"][alive.to_numpy()], hours[alive] / pd.Timedelta("1h"))
+    assert not cohort.describe().flags and not cohort.until("24h").describe().flags

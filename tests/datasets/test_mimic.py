@@ -389,3 +389,44 @@ def test_demo_iv_ventilation_against_plain_pandas(data_folder):
     landmark = stays["intime"] + pd.Timedelta("12h")
     expected = onset[(stays["outtime"] > landmark) & ~(onset <= landmark)].notna()
     assert mimic4(folder, "ventilation", "12h").labels.to_dict() == expected.to_dict()
+
+
+def ends(cohort):
+    return {stay: ["" if pd.isna(event) else event, time] for stay, event, time in cohort.onsets.itertuples()}
+
+
+def test_timed_death_competes_with_discharge_from_hospital(hospital):
+    hospital.chart((2, 220045, 89, 89, 40, "40"), (2, 220045, 88, 90, 30, "30"), (2, 220045, 90, 90, 20, "20"))
+    cohort = hospital.read(timed=True)
+    expected = {11: 300, 12: 180, 21: 90, 41: 300, 51: 250}
+    assert ends(cohort) == {stay: ["death" if stay in (21, 51) else "discharge", at] for stay, at in expected.items()}
+    assert cohort.lengths.tolist() == [100, 80, 90, 30, 100] and cohort.window is None
+    assert series(cohort, "HR", 21) == [[0, 70], [89, 40]] and set(cohort.static) == set(hospital.read().static)
+    early = hospital.read(window="48h", timed=True)
+    assert ends(early) == ends(cohort) and early.lengths.tolist() == [48, 48, 48, 30, 48]
+
+
+@pytest.mark.parametrize("window", [None, "12h"])
+def test_timed_ventilation_begins_when_it_happened_and_not_when_it_was_stored(hospital, window):
+    hospital.write("procedureevents", ORDER + " cancelreason", (5, 225792, -20, 3, 4), (1, 225792, 140, 150, 151))
+    pulses = [(1, 220045, hour, hour, 70, "70") for hour in (1, 121, 140, 145)]
+    hospital.write("chartevents", CHART + " error", *pulses, (4, 223849, 13, 14, 11, "CPAP/PSV"))
+    cohort = hospital.read("ventilation", window, timed=True)
+    assert ends(cohort) == {11: ["", np.inf], 12: ["ventilation", 20], 41: ["ventilation", 13]}
+    assert series(cohort, "HR", 12) == [[1, 70]] and not {"FiO2", "Ventilation"} & set(cohort.inputs)
+    assert cohort.notes["stays left out, as an event had happened by hour 0"] == 1
+    assert cohort.notes["stays left out, as they have no chart to show ventilation"] == 1
+
+
+@pytest.mark.parametrize("setting", [{"horizon": "6h"}, {"start": "hospital"}, {"preset": "mgp-ms"}])
+def test_settings_that_do_not_go_with_timed(tmp_path, setting):
+    with pytest.raises(SettingError, match="timed=True"):
+        mimic4(tmp_path, timed=True, **setting)
+
+
+@pytest.mark.parametrize(("read", "folder"), [(mimic3, "mimic-iii-demo"), (mimic4, "mimic-iv-demo")])
+@pytest.mark.parametrize("task", ["mortality", "ventilation"])
+def test_the_demos_timed_tasks_hold_their_landmark_tasks(data_folder, read, folder, task):
+    cohort, labels = read(data_folder / folder, task, timed=True), read(data_folder / folder, task, "12h").labels
+    assert (cohort.strata[cohort.lengths > 12] == 1).to_dict() == labels.dropna().to_dict()
+    assert not cohort.describe().flags and not cohort.until("24h").describe().flags

@@ -9,6 +9,7 @@ import pandas as pd
 
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.events import Events
+from pyro_ehr.data.onsets import ended_at
 from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.datasets.exclusions import passing
 from pyro_ehr.datasets.meds.dated import dated_codes
@@ -29,13 +30,14 @@ from pyro_ehr.files import PathLike
 def read_meds(
     folder: PathLike,
     labels: PathLike | pd.DataFrame | None = None,
-    window: Duration = "48h",
+    window: Duration | None = None,
     *,
     split: str | None = None,
     features: int | Sequence[str] = 50,
     treatments: Mapping[str, str | Sequence[str]] | None = None,
     start: str = "HOSPITAL_ADMISSION",
     end: str = "HOSPITAL_DISCHARGE",
+    timed: bool = False,
 ) -> Cohort:
     """Read a MEDS dataset (`data/`, `metadata/`) or a flat Parquet export of its events.
 
@@ -45,12 +47,19 @@ def read_meds(
         labels: a MEDS label table, as a file, a folder or a frame. Each row becomes a stay: the window up to and
             including its `prediction_time`. Without one, stays run from `start` to `end`, and those that outlast the
             window are labelled by death: a `MEDS_DEATH` in the stay, or an end whose code goes on "//DIED".
+        window: 48 hours by default.
         split: keep the subjects of one split in `metadata/subject_splits.parquet`, such as "train" or "held_out".
         features: numeric codes, or how many of those to take that the most subjects have. Where there are splits only
             training subjects count, so that every split gets the same features.
         treatments: each treatment's code or codes. A code covers those below it: "A" covers "A//B".
+        timed: make the outcome the hour of "death" against "discharge". Records are whole unless a window is given,
+            and a stay's id has the time of its start.
     """
-    root, hours, notes = Path(folder), to_hours(window, "window"), Counter[str]()
+    if timed and labels is not None:
+        raise SettingError("labels= has no effect with timed=True, where the outcome is death against discharge")
+    root, notes = Path(folder), Counter[str]()
+    is_whole = timed and window in (None, "all")
+    hours = np.inf if is_whole else to_hours("48h" if window is None else window, "window")
     if isinstance(features, str) or (features if isinstance(features, int) else len(features)) < 1:
         raise SettingError(f"features={features!r} must be a list of codes, or a number of them from 1")
     if not isinstance(treatments, Mapping | None):
@@ -62,7 +71,7 @@ def read_meds(
 
     subjects, codes, milestones = _survey(paths, splits, [BIRTH, DEATH, start, end])
     if labels is None:
-        stays = admissions(milestones, start, end, hours)
+        stays = admissions(milestones, start, end, 0 if timed else hours)
         rules = {"admissions with no discharge": stays["length"].isna()}
     else:
         stays = before_predictions(read_labels(labels), hours)
@@ -88,6 +97,10 @@ def read_meds(
         notes=notes,
         origin="start" if labels is None else "",
     )
+    if timed:
+        ends = pd.DataFrame({"death": stays["death"], "discharge": stays["length"].where(stays["death"].isna())})
+        cohort = ended_at(cohort, ends, stays["length"].to_numpy())
+        return cohort if is_whole else cohort.until(hours)
     return cohort.landmark(stays["death"], hours, name="death in the stay") if labels is None else cohort.until(hours)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_ehr.data import Cohort
+from pyro_ehr.data.onsets import ended_at
 from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.datasets.mimic.context import arterial_gases, invasive_ventilation, needs_context
 from pyro_ehr.datasets.mimic.database import Database
@@ -16,6 +17,7 @@ from pyro_ehr.datasets.mimic.layouts import MIMIC_III, MIMIC_IV, Layout
 from pyro_ehr.datasets.mimic.rows import clean_rows
 from pyro_ehr.datasets.mimic.stays import read_stays
 from pyro_ehr.datasets.mimic.timeline import Timeline
+from pyro_ehr.datasets.timed_tasks import refuse_horizon
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.files import PathLike
 
@@ -54,6 +56,7 @@ def read_mimic(
     start: str | None = None,
     horizon: Duration | None = None,
     items: PathLike = ITEMS,
+    timed: bool = False,
 ) -> Cohort:
     """Read the stays that outlast the window without the outcome.
 
@@ -64,14 +67,22 @@ def read_mimic(
         start: "icu" or "hospital", the admission that time counts from; by default the preset's.
         horizon: how long after the window the outcome counts; by default the rest of the stay.
         items: the file that maps items to features and treatments; start from a copy of `mimic.ITEMS`.
+        timed: make the outcome the hour of "ventilation", or of "death" against "discharge" from hospital. Every stay
+            counts, from ICU admission, and records are whole unless a window is given.
     """
     _require_one_of(PRESETS, preset, "preset")
     _require_one_of(OUTCOMES, task, "task")
-    window = PRESETS[preset].window if window is None else window
+    window = window if window is not None else "all" if timed else PRESETS[preset].window
     step = PRESETS[preset].step if step is None else step
     start = PRESETS[preset].start if start is None else start
     _require_one_of(STARTS, start, "start")
-    if window == "all" and (task == "ventilation" or horizon is not None):
+    refuse_horizon(horizon, timed)
+    if timed and start != "icu":
+        raise SettingError(
+            "timed=True needs start='icu': MIMIC holds only admissions that went on to reach the ICU, so none could "
+            "have ended in the hours before that"
+        )
+    if window == "all" and not timed and (task == "ventilation" or horizon is not None):
         raise SettingError("the ventilation task and a horizon both need a window, not window='all'")
     # Checked here, since the tables can take many minutes to read.
     hours, step = np.inf if window == "all" else to_hours(window, "window"), to_hours(step, "step")
@@ -94,7 +105,7 @@ def read_mimic(
         *timeline.events(),
         lengths=stays["length"],
         labels=np.isfinite(stays["death"]),
-        static=stays.drop(columns=["subject_id", "begin", "length", "death"]),
+        static=stays.drop(columns=["subject_id", "begin", "length", "death", "discharge"]),
         patients=stays["subject_id"],
         step=step,
         population=f"Adult ICU stays ({layout.name}), timed from {STARTS[start]}; the outcome is death in hospital.",
@@ -102,6 +113,10 @@ def read_mimic(
         units=inputs[inputs["unit"] != ""].groupby("name")["unit"].first().to_dict(),
         origin="start",
     )
+    uncharted = stays.index[~timeline.charted & ("chartevents" in set(mapped["table"]))]
+    if timed:
+        cohort = _until_ventilation(cohort, timeline, uncharted) if task == "ventilation" else _until_end(cohort, stays)
+        return cohort if window == "all" else cohort.until(hours)
     if window == "all":
         return cohort
     # Neither outcome can follow a live discharge, however long the horizon.
@@ -111,11 +126,24 @@ def read_mimic(
     died = stays["death"] <= stays["length"]
     follow_up = stays["length"].where(died, forever)
     cohort = cohort.landmark(timeline.ventilated, hours, horizon, follow_up=follow_up, died=died, name=OUTCOMES[task])
-    if "chartevents" not in set(mapped["table"]):
-        return cohort
-    unknown = cohort.stays.isin(stays.index[~timeline.charted]) & (cohort.labels == 0)
+    unknown = cohort.stays.isin(uncharted) & (cohort.labels == 0)
     cohort = cohort.with_labels(cohort.labels.mask(unknown))
     return cohort.noting({"stays left unlabelled, as they have no chart to show ventilation": unknown.sum()})
+
+
+def _until_ventilation(cohort: Cohort, timeline: Timeline, uncharted: pd.Index) -> Cohort:
+    # The outcome is ventilation during the stay, which its end rules out, be that a discharge or a death.
+    cohort = ended_at(cohort, pd.DataFrame({"ventilation": timeline.ventilated}), np.full(len(cohort), np.inf))
+    unknown = cohort.stays.isin(uncharted) & (cohort.strata == 0)
+    if unknown.all():
+        raise DataError("no stay has a chart to show ventilation: chartevents holds no usable row in any of them")
+    return cohort.select(~unknown).noting({"stays left out, as they have no chart to show ventilation": unknown.sum()})
+
+
+def _until_end(cohort: Cohort, stays: pd.DataFrame) -> Cohort:
+    """The record stops with the ICU stay, but the admission's end is known beyond it."""
+    ends = stays[["death", "discharge"]]
+    return ended_at(cohort, ends, np.where(np.isfinite(ends).any(axis=1), np.inf, np.nan))
 
 
 def _fill(timeline: Timeline, database: Database, layout: Layout, items: pd.DataFrame, notes: Counter[str]) -> None:

@@ -18,7 +18,8 @@ OLDEST_AGE = 90
 
 
 def read_stays(database: Database, layout: Layout, start: str, window: float, notes: Counter[str]) -> pd.DataFrame:
-    """By ICU stay id: `subject_id`, `begin` (microseconds), `length` and `death` (hours), and the static covariates.
+    """By ICU stay id: `subject_id`, `begin` (microseconds), the static covariates, and in hours `length`, `death` and
+    `discharge` (from hospital, alive).
 
     From hospital admission, a stay is the whole admission, under the id of its first ICU stay.
     """
@@ -56,6 +57,7 @@ def read_stays(database: Database, layout: Layout, start: str, window: float, no
         begin=begin,
         length=length,
         death=death,
+        discharge=np.where(expired, np.inf, hours("dischtime")),
         Age=np.minimum(np.floor(age), OLDEST_AGE),
         Gender=stays["gender"].map({"F": "female", "M": "male"}),
         Admission=stays["admission_type"].str.lower(),

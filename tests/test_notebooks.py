@@ -39,7 +39,7 @@ assert min(row["estimate"] for row in table.values()) > 0.75
 assert (effects["estimate"] - effects["truth"]).abs().max() < 0.4
 """,
     TONGJI: """
-assert (len(cohort), ended_early.sum(), metrics["folds"]) == (375, 59, 5)
+assert (len(cohort), ended_early.sum(), len(remaining), metrics["folds"]) == (375, 59, 316, 5)
 assert metrics["risk"]["auroc"]["estimate"] > 0.8
 assert Path("tongji-report/report.html").is_file()
 """,

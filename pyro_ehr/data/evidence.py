@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # Real vital signs and labs can score well by their values, so those need more to be suspect than mere bookkeeping.
 BOOKKEEPING_AUROC, VALUE_AUROC = 0.85, 0.98
+SIGN_AUROC = 0.75
 # The chance of a false alarm that a cohort's series share, and its covariates likewise.
 SHARED_CHANCE = 2e-4
 # In standard errors, for a score that merely goes with the label.
@@ -60,10 +61,11 @@ class Evidence:
         is_series = name in self.cohort.measurements.names or name in self.cohort.treatments.names
         rivals = len(self.cohort.inputs) if is_series else self.cohort.static.shape[1]
         # A true sign of illness orders a few dozen stays perfectly far more often than noise does.
-        rivals *= 1000 if is_series and threshold == VALUE_AUROC else 1
+        is_sign = is_series and threshold == VALUE_AUROC
+        rivals *= 1000 if is_sign else 1
         if (auroc := separation(scores, self.labels, SHARED_CHANCE / max(2, rivals))) >= threshold:
             return self._all_but(name, what, auroc, advice)
-        if size := _end_of_events(scores, self.once, self.smallest):
+        if size := _end_of_events(scores, self.once, self.smallest, is_sign):
             where = "in one part of its range" if scores.dtype != bool else "on one side"
             text = f"{what} gives away {self.outcome} {where}: all {size:,} patients had the event; {advice}."
             return [Flag(name, text)]
@@ -129,20 +131,29 @@ def separation(scores: NDArray, labels: NDArray, chance: float) -> float:
     ways = _log_choose(positive, events_below[cut]) + _log_choose(total - positive, below[cut] - events_below[cut])
     if ways - _log_choose(total, below[cut]) > math.log(chance):
         return 0.5
-    return 0.5 + abs((below - stays / 2 - total / 2) @ events) / positive / (total - positive)
+    return 0.5 + abs(_auroc(stays, events) - 0.5)
+
+
+def _auroc(stays: NDArray, events: NDArray) -> float:
+    """From a `_tally`; 0.5 for one class."""
+    total, positive = stays.sum(), events.sum()
+    return 0.5 + (np.cumsum(stays) - stays / 2 - total / 2) @ events / max(positive * (total - positive), 1)
 
 
 def _log_choose(total: float, chosen: float) -> float:
     return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)
 
 
-def _end_of_events(scores: NDArray, labels: NDArray, smallest: float) -> int:
+def _end_of_events(scores: NDArray, labels: NDArray, smallest: float, is_sign: bool) -> int:
     """How many stays at one end of the scores are all events, if that is suspect; otherwise 0."""
     tallies = _tally(scores, labels)
     for order in (1, -1):
         stays, events = (tally[::order] for tally in tallies)
         mixed = np.flatnonzero(events < stays)
         if not len(mixed) or (size := int(stays[: mixed[0]].sum())) < smallest:
+            continue
+        # A measurement that also ranks the other stays well is a true sign of illness, at its worst.
+        if is_sign and _auroc(stays[mixed[0] :], events[mixed[0] :]) < 1 - SIGN_AUROC:
             continue
         # An honest risk nears certainty by degrees, so the stays just short of the range are mostly events too.
         beside = min(max(MIN_NEIGHBOURS, size // 2), stays.sum() - size)

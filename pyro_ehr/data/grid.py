@@ -172,8 +172,8 @@ class Grid:
     def groups(self, size: int, rng: np.random.Generator | None = None) -> list[NDArray[np.intp]]:
         """Share all stays out into groups of like length and at most `size`; at random if `rng` is given."""
         # Some noise on the lengths varies the groups from one epoch to the next, at the cost of a little padding.
-        noise = 1.0 if rng is None else rng.uniform(1, 1.3, len(self))
-        groups = np.array_split(np.argsort(self.lengths * noise, kind="stable"), -(-len(self) // size))
+        lengths = self.lengths if rng is None else rng.uniform(1, 1.3, len(self)) * self._uncut_lengths(rng)
+        groups = np.array_split(np.argsort(lengths, kind="stable"), -(-len(self) // size))
         return groups if rng is None else [rng.permutation(groups[i]) for i in rng.permutation(len(groups))]
 
     def groups_within(self, steps: int, stays: int, wanted: NDArray | None = None) -> list[NDArray[np.intp]]:
@@ -187,6 +187,13 @@ class Grid:
             groups.append(order[:size])
             order = order[size:]
         return groups
+
+    def _uncut_lengths(self, rng: np.random.Generator) -> NDArray[np.int64]:
+        """A stay that an event ends borrows a longer one's length, or whole batches would have their event at once."""
+        if not (cut := self.onsets[:, 1] > 0).any():
+            return self.lengths
+        ordered = np.sort(self.lengths)
+        return np.where(cut, ordered[rng.integers(ordered.searchsorted(self.lengths), len(self))], self.lengths)
 
     def _step_of(self, events: Events) -> NDArray[np.int64]:
         within = np.minimum(step_index(events.time, self.schema.step), self.lengths[events.stay] - 1)

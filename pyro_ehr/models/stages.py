@@ -15,6 +15,8 @@ from pyro_ehr.nn.optim import OrthogonalAdam
 if TYPE_CHECKING:
     from pyro_ehr.models import MGPMS, VRNN, Model
 
+STEPS_AT_RISK = 2_500_000
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -63,6 +65,9 @@ def adam(rate: float, weight_decay: float = 0.0) -> Callable[[list[Tensor]], tor
 def risk_stage(schema: Schema, terms: frozenset[str], epochs: int, rate: float) -> Stage:
     """Batches grow with the cohort, so that a small one still gets enough steps and a large one is not slow."""
     batch_size = int(np.clip(schema.stays // 32, 16, 192))
+    if schema.onsets:
+        # Every step at risk is a case, so a large cohort needs few passes.
+        epochs = int(np.clip(round(STEPS_AT_RISK / (schema.stays * schema.usual_steps)), 2, epochs))
     return Stage("risk", terms, frozenset({"outcome"}), epochs, batch_size, adam(rate), max_norm=5.0, main=True)
 
 

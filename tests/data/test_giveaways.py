@@ -62,6 +62,14 @@ def test_a_level_or_range_that_only_events_have(column):
     assert "patients had the event" in flag.text
 
 
+def test_a_measurement_whose_worst_values_are_all_events_is_a_leak_only_if_the_rest_say_nothing():
+    value = np.linspace(0, 1, 400)
+    worst, chance = value > 0.8, np.random.default_rng(1).random(400)
+    for risk, flagged in [(0.7 * value**3, []), (0.2, ["neutrophils"])]:
+        cohort = Cohort.from_arrays(value[:, None, None], ["neutrophils"], worst | (chance < risk))
+        assert [flag.name for flag in flags_of(cohort)] == flagged
+
+
 def test_a_treatment_that_only_events_get():
     [flag] = flags_of(cohort_of(None, treatments={"comfort care": SOME_EVENTS[:, None].repeat(2, 1)}))
     assert f"all {SOME_EVENTS.sum()} patients" in flag.text

@@ -194,7 +194,7 @@ def test_a_known_incidence_is_recovered_under_censoring_and_lies_in_the_interval
         at_risk, truth = found["risk"].notnull().all("event").to_numpy(), true_incidence(test, ahead)
         found, truth = found.isel(stay=at_risk), truth[at_risk]
         np.testing.assert_allclose(found["risk"].mean("stay"), truth.mean(0), atol=0.025)
-        assert abs(found["risk"] - truth).mean() < 0.035
+        assert abs(found["risk"] - truth).mean() < abs(truth - truth.mean(0)).mean() / 4
         assert ((found["low"] < truth) & (truth < found["high"])).mean() > 0.85
 
 
@@ -217,7 +217,7 @@ def test_replicated_event_curves_hold_the_observed_one_and_show_a_wrong_model():
 def test_recalibrating_mends_a_doubled_hazard():
     test, truth = two_groups(300, 1), true_incidence(two_groups(300, 1), 6, 2.0)
     before, after = (
-        abs(one.incidence(test, 2).sel(ahead=6)["risk"] - truth).mean()
+        abs((one.incidence(test, 2).sel(ahead=6)["risk"] - truth).mean("stay")).max()
         for one in (learned("mgp"), learned("mgp").recalibrate(two_groups(600, 3, 2.0)))
     )
     assert after < before / 3

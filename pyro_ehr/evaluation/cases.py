@@ -14,6 +14,10 @@ from pyro_ehr.evaluation.overlap import without_seen
 
 # Matched by stay id, except for a plain array, which is in the cohort's order.
 Risk: TypeAlias = xr.Dataset | xr.DataArray | pd.Series | ArrayLike
+_SCORE_BY_STEP = (
+    "A stay's last step is then chosen by its event, so a score for each stay would leak. Use `horizon_scores`, "
+    "`horizon_scores_by_hour`, `compare_horizon_risks`, `horizon_reliability` or `alarm_scores`"
+)
 
 
 def labelled_cases(risk: Risk, cohort: Cohort) -> pd.DataFrame:
@@ -27,8 +31,7 @@ def labelled_cases(risk: Risk, cohort: Cohort) -> pd.DataFrame:
 
 def outcomes(cohort: Cohort) -> pd.DataFrame:
     """Columns label and patient, for each labelled stay."""
-    if not isinstance(cohort, Cohort):
-        raise DataError(f"pass the Cohort, which knows each stay's label and patient, not a {type(cohort).__name__}")
+    require_untimed(cohort)
     table = pd.DataFrame({"label": cohort.labels, "patient": cohort.patients}).dropna(subset="label")
     if table.empty:
         raise DataError("the cohort has no labels, so its risks cannot be scored")
@@ -38,7 +41,18 @@ def outcomes(cohort: Cohort) -> pd.DataFrame:
 def risk_by_time(trajectory: xr.Dataset | xr.DataArray) -> pd.DataFrame:
     """A row for each stay and a column for each hour, with NaN after the stay's end."""
     risk = _risk_array(trajectory, ("stay", "time"), "Posterior.trajectory")
-    return pd.DataFrame(_probabilities(risk.to_numpy()), risk.get_index("stay"), risk.get_index("time"))
+    return pd.DataFrame(probabilities(risk.to_numpy()), risk.get_index("stay"), risk.get_index("time"))
+
+
+def require_cohort(cohort: Cohort) -> None:
+    if not isinstance(cohort, Cohort):
+        raise DataError(f"pass the Cohort, which knows each stay's label and patient, not a {type(cohort).__name__}")
+
+
+def require_untimed(cohort: Cohort) -> None:
+    require_cohort(cohort)
+    if cohort.onsets is not None:
+        raise DataError(f"this cohort's outcomes are events in time. {_SCORE_BY_STEP}")
 
 
 def require_fraction(value: Any, name: str) -> None:
@@ -49,7 +63,7 @@ def require_fraction(value: Any, name: str) -> None:
 def _by_stay(risk: Risk, stays: pd.Index) -> pd.Series:
     if isinstance(risk, xr.Dataset | xr.DataArray):
         risk = _risk_array(risk, ("stay",), "Posterior.predict").to_series()
-    values = _probabilities(risk)
+    values = probabilities(risk)
     if isinstance(risk, pd.Series):
         require_unique(risk.index, "stay")
         return pd.Series(values, risk.index)
@@ -60,12 +74,14 @@ def _by_stay(risk: Risk, stays: pd.Index) -> pd.Series:
 
 def _risk_array(result: xr.Dataset | xr.DataArray, dims: tuple[str, ...], source: str) -> xr.DataArray:
     risk = result.get("risk") if isinstance(result, xr.Dataset) else result
+    if isinstance(risk, xr.DataArray) and "horizon" in risk.coords:
+        raise DataError(f"these risks are for an event within a horizon. {_SCORE_BY_STEP}")
     if not isinstance(risk, xr.DataArray) or set(risk.dims) != set(dims):
         raise DataError(f"expected risk over ({', '.join(dims)}), as {source} gives")
     return risk.transpose(*dims)
 
 
-def _probabilities(risk: object) -> np.ndarray:
+def probabilities(risk: object) -> np.ndarray:
     values = as_numbers(risk, "risks")
     if (wrong := (values < 0) | (values > 1)).any():
         raise DataError(f"a risk is a probability from 0 to 1, not {values[wrong][0]:g}")

@@ -1,6 +1,7 @@
 """Intervals for the risk scores that resampling alone gets wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from scipy.special import ndtri
 from pyro_ehr.evaluation.bootstrap import bootstrap
 
 Gaps = Callable[[np.ndarray], np.ndarray]
+ENDS = ["low", "high"]
 
 
 def calibration_error_interval(
@@ -37,6 +39,27 @@ def calibration_error_interval(
     # Two models' errors differ by no more than their gaps do, which is little for two that are alike.
     limit = np.abs(found[0] - found[1]).sum() + apart.high
     return np.maximum(estimate - most.high, 0 if second is None else -limit), np.minimum(estimate - least.low, limit)
+
+
+def widen_certain_shares(table: pd.DataFrame, counted: Mapping[Any, pd.Series], confidence: float) -> bool:
+    """A share of 0 or 1 is the same in every resample, however few it rests on, so give it Wilson's interval.
+
+    `counted` has, for each row that is a share, the patients that it is a share of. Returns whether any was widened.
+    """
+    certain = [row for row in counted if _is_certain(table, row)]
+    for row in certain:
+        table.loc[row, ENDS] = wilson_interval(table.loc[row, "estimate"], counted[row].nunique(), confidence)
+    return bool(certain)
+
+
+def withdraw_certain_ranking(table: pd.DataFrame) -> None:
+    """An AUROC of 0 or 1 is the same in every resample too, and has no such remedy."""
+    if _is_certain(table, "auroc") and round(table.loc["auroc", "estimate"], 9) in (0, 1):
+        table.loc[["auroc", "auprc"], ENDS] = np.nan
+
+
+def _is_certain(table: pd.DataFrame, row: Any) -> bool:
+    return table.loc[row, "high"] - table.loc[row, "low"] < 1e-9
 
 
 def wilson_interval(rate: np.ndarray, count: np.ndarray, confidence: float) -> tuple[np.ndarray, np.ndarray]:

@@ -17,23 +17,28 @@ if TYPE_CHECKING:
 
 
 def seen_in(cohort: Cohort, *results: object) -> np.ndarray:
-    """By stay: whether it has a label, and one of the results marks it as trained on."""
+    """By stay: whether it has an outcome, and one of the results marks it as trained on."""
     names: list[str] = []
     for result in results:
         if isinstance(result, xr.Dataset) and "caution" in result:
             cautions = result["caution"].to_series()
             names += list(cautions.index[cautions.str.contains(SEEN, regex=False, na=False)].astype(str))
-        elif isinstance(result, xr.DataArray):
-            names += list(np.atleast_1d(result.attrs.get("seen", [])))
-    return cohort.stays.astype(str).isin(names) & cohort.labels.notna().to_numpy()
+        elif isinstance(risk := result.get("risk") if isinstance(result, xr.Dataset) else result, xr.DataArray):
+            names += list(np.atleast_1d(risk.attrs.get("seen", [])))
+    return cohort.stays.astype(str).isin(names) & cohort.strata.notna().to_numpy()
+
+
+def count_seen(cohort: Cohort, result: object) -> dict[str, int]:
+    """A table's column seen, if there are such stays."""
+    return {"seen": count} if (count := int(seen_in(cohort, result).sum())) else {}
 
 
 def without_seen(cohort: Cohort, *results: object) -> Cohort:
-    """The cohort without the labels of stays that were trained on, unless it has no others."""
+    """The cohort without the outcomes of stays that were trained on, unless it has no others."""
     if not isinstance(cohort, Cohort) or not (seen := seen_in(cohort, *results)).any():
         return cohort
-    honest, count = _masked(cohort, seen), cohort.labels.count()
-    effect = "so every score flatters it" if honest.labels.count() == count else "so they are left out of the scores"
+    honest, count = _masked(cohort, seen), cohort.strata.count()
+    effect = "so every score flatters it" if honest.strata.count() == count else "so they are left out of the scores"
     warnings.warn(f"the model was trained on {seen.sum():,} of {count:,} labelled stays, {effect}", stacklevel=3)
     return honest
 
@@ -48,5 +53,12 @@ def for_report(results: Results) -> Results:
     return replace(results, cohort=_masked(results.cohort, seen), risk=risk, trajectory=trajectory)
 
 
+def unmarked(trajectory: xr.Dataset, cohort: Cohort) -> tuple[xr.DataArray, Cohort]:
+    """As `for_report`, for outcomes in time: the risks, and the stays to score."""
+    seen = seen_in(cohort, trajectory)
+    return trajectory["risk"].drop_attrs(), _masked(cohort, seen) if seen.any() else cohort
+
+
 def _masked(cohort: Cohort, seen: np.ndarray) -> Cohort:
-    return replace(cohort, labels=cohort.labels.where(scorable(cohort, cohort.labels.isna() | seen)))
+    kept = scorable(cohort, cohort.strata.isna() | seen)
+    return replace(cohort, labels=cohort.labels.where(kept)) if cohort.onsets is None else cohort.select(kept)

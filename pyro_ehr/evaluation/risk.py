@@ -17,8 +17,13 @@ from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.evaluation.bootstrap import bootstrap
 from pyro_ehr.evaluation.cases import Risk, labelled_cases, outcomes, require_fraction, risk_by_time
-from pyro_ehr.evaluation.intervals import calibration_error_interval, wilson_interval
-from pyro_ehr.evaluation.overlap import seen_in, without_seen
+from pyro_ehr.evaluation.intervals import (
+    ENDS,
+    calibration_error_interval,
+    widen_certain_shares,
+    withdraw_certain_ranking,
+)
+from pyro_ehr.evaluation.overlap import count_seen, without_seen
 from pyro_ehr.evaluation.subgroups import subgroups
 from pyro_ehr.evaluation.weighted import SCORES, WeightedScores
 
@@ -28,7 +33,6 @@ RESAMPLES = 1000
 # A breakdown repeats the bootstrap for each of its rows.
 BREAKDOWN_RESAMPLES = 200
 MOST_HOURS = 12
-ENDS = ["low", "high"]
 
 
 def risk_scores(
@@ -55,9 +59,11 @@ def risk_scores(
     scorer, resampling = _scorer(cases, threshold), (cases["patient"], resamples, confidence, seed)
     table = _with_counts(bootstrap(scorer, *resampling), cases)
     table.loc["calibration_error", ENDS] = calibration_error_interval(scorer.calibration_gaps, None, *resampling)
-    if seen := int(seen_in(cohort, risk).sum()):
-        table["seen"] = seen
-    return _without_false_certainty(table, cases, threshold, confidence)
+    event, patients = cases["label"] == 1, cases["patient"]
+    counted = {"sensitivity": event, "specificity": ~event, "precision": cases["risk"] >= threshold}
+    widen_certain_shares(table, {score: patients[mask] for score, mask in counted.items()}, confidence)
+    withdraw_certain_ranking(table)
+    return table.assign(**count_seen(cohort, risk))
 
 
 def risk_scores_by_hour(
@@ -80,7 +86,7 @@ def risk_scores_by_hour(
         raise DataError(f"the labelled stay {stays[~known][0]} has no trajectory")
     risks = risks.loc[stays].dropna(axis=1, how="all")
     tables = {}
-    for time in _chosen_times(risks.columns.to_numpy(float), hours):
+    for time in chosen_times(risks.columns.to_numpy(float), hours):
         risk = risks[time].dropna()
         tables[time] = _scores_of(risk, cohort, threshold, resamples, confidence, seed)
     return pd.concat(tables, names=["time"])
@@ -142,24 +148,6 @@ def _scorer(cases: pd.DataFrame, threshold: float) -> WeightedScores:
     return WeightedScores(cases["risk"].to_numpy(), cases["label"].to_numpy(), threshold)
 
 
-def _without_false_certainty(
-    table: pd.DataFrame, cases: pd.DataFrame, threshold: float, confidence: float
-) -> pd.DataFrame:
-    """A score of 0 or 1 is the same in every resample, however few stays it rests on."""
-    event, certain = cases["label"] == 1, table["high"] - table["low"] < 1e-9
-    for score, counted in {
-        "sensitivity": event,
-        "specificity": ~event,
-        "precision": cases["risk"] >= threshold,
-    }.items():
-        if certain[score]:
-            patients = cases["patient"][counted].nunique()
-            table.loc[score, ENDS] = wilson_interval(table.loc[score, "estimate"], patients, confidence)
-    if certain["auroc"] and round(table.loc["auroc", "estimate"], 9) in (0, 1):
-        table.loc[["auroc", "auprc"], ENDS] = np.nan
-    return table
-
-
 def _scores_of(
     risk: pd.Series, cohort: Cohort, threshold: float, resamples: int, confidence: float, seed: int
 ) -> pd.DataFrame:
@@ -172,7 +160,7 @@ def _with_counts(table: pd.DataFrame, cases: pd.DataFrame) -> pd.DataFrame:
     return table.set_axis(pd.Index(SCORES, name="score")).assign(stays=len(cases), events=int(cases["label"].sum()))
 
 
-def _chosen_times(times: np.ndarray, hours: Sequence[Duration] | Literal["all"] | None) -> np.ndarray:
+def chosen_times(times: np.ndarray, hours: Sequence[Duration] | Literal["all"] | None) -> np.ndarray:
     if isinstance(hours, str) and hours == "all":
         return times
     if hours is None:
@@ -184,7 +172,7 @@ def _chosen_times(times: np.ndarray, hours: Sequence[Duration] | Literal["all"] 
     matches = np.isclose(wanted[:, None], times)
     if not matches.any(1).all():
         raise SettingError(
-            f"no labelled stay has a step that ends at hour {wanted[~matches.any(1)][0]:g}; "
+            f"no stay that is scored has a step that ends at hour {wanted[~matches.any(1)][0]:g}; "
             f"the {len(times)} steps end from hour {times[0]:g} to {times[-1]:g}"
         )
     return times[matches.any(0)]

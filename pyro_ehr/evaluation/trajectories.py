@@ -4,7 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from pyro_ehr.data import Cohort
-from pyro_ehr.evaluation.cases import risk_by_time
+from pyro_ehr.evaluation.cases import require_untimed, risk_by_time
 
 # A line passes through any two points, which would make every such stay perfectly robust.
 FEWEST_STEPS = 3
@@ -28,6 +28,7 @@ def trajectory_scores(trajectory: xr.Dataset | xr.DataArray) -> pd.DataFrame:
 
 def by_outcome(table: pd.DataFrame, cohort: Cohort) -> dict[str, pd.DataFrame]:
     """Split a table by stay into those of "no event", "event" and "unlabelled" that have rows."""
+    require_untimed(cohort)
     labels = cohort.labels.reindex(table.index)
     unlabelled = labels.isna() & table.index.isin(cohort.stays)
     members = {"no event": labels == 0, "event": labels == 1, "unlabelled": unlabelled}

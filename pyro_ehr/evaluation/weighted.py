@@ -31,8 +31,8 @@ class WeightedScores:
 
     def __init__(self, risk: np.ndarray, label: np.ndarray, threshold: float) -> None:
         clipped = risk.clip(EPSILON, 1 - EPSILON)
-        log_odds, flagged = logit(clipped), risk >= threshold
-        self._ranking = _Ranking(risk, label)
+        log_odds, flagged = log_odds_of(risk), risk >= threshold
+        self._ranking = Ranking(risk, label)
         self._terms = np.column_stack(
             [
                 label,
@@ -45,11 +45,9 @@ class WeightedScores:
             ]
         )
         self._residual_by_bin = np.eye(CALIBRATION_BINS)[bin_numbers(risk, CALIBRATION_BINS)] * (label - risk)[:, None]
-        # Standardised, so that one step limit and one tolerance suit every model.
-        self._spread = log_odds.std() if np.ptp(log_odds) > 0 else np.inf
-        design = np.column_stack([np.ones(len(risk)), (log_odds - log_odds.mean()) / self._spread])
-        self._slope = _LogisticFit(design, np.zeros(len(risk)), label)
-        self._intercept = _LogisticFit(design[:, :1], log_odds, label)
+        each_once = np.ones(len(risk))
+        self._slope = CalibrationSlope(log_odds, label, each_once)
+        self._intercept = _LogisticFit(each_once[:, None], log_odds, label, each_once)
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         shares = weights / weights.sum(1, keepdims=True)
@@ -60,12 +58,12 @@ class WeightedScores:
             "auprc": auprc,
             "brier": brier,
             "log_loss": log_loss,
-            "calibration_slope": self._slope(weights)[:, 1] / self._spread,
+            "calibration_slope": self._slope(weights),
             "calibration_intercept": self._intercept(weights)[:, 0],
             "calibration_error": np.abs(self.calibration_gaps(weights)).sum(1),
-            "sensitivity": _ratio(hits, events),
-            "specificity": 1 - _ratio(false_alarms, others),
-            "precision": _ratio(hits, hits + false_alarms),
+            "sensitivity": ratio(hits, events),
+            "specificity": 1 - ratio(false_alarms, others),
+            "precision": ratio(hits, hits + false_alarms),
             "net_benefit": net_benefit,
         }
         return np.column_stack([scores[name] for name in SCORES])
@@ -87,11 +85,15 @@ def bin_numbers(values: np.ndarray, bins: int) -> np.ndarray:
     return (np.cumsum(np.bincount(index) > 0) - 1)[index]
 
 
-def _ratio(top: np.ndarray, bottom: np.ndarray, undefined: float = np.nan) -> np.ndarray:
+def log_odds_of(risk: np.ndarray) -> np.ndarray:
+    return logit(risk.clip(EPSILON, 1 - EPSILON))
+
+
+def ratio(top: np.ndarray, bottom: np.ndarray, undefined: float = np.nan) -> np.ndarray:
     return np.divide(top, bottom, out=np.full(top.shape, undefined), where=bottom > 0)
 
 
-class _Ranking:
+class Ranking:
     """AUROC and average precision, as sums over the events of the weight that ranks above each."""
 
     def __init__(self, risk: np.ndarray, label: np.ndarray) -> None:
@@ -109,9 +111,23 @@ class _Ranking:
         )
         hits, false_alarms = events[:, self.events_at_or_above], others[:, self.others_at_or_above]
         wrong_pairs = (event * (false_alarms + others[:, self.others_above]) / 2).sum(1)
-        precision = (event * _ratio(hits, hits + false_alarms, undefined=0.0)).sum(1)
-        auroc = 1 - _ratio(wrong_pairs, events[:, -1] * others[:, -1])
-        return auroc, np.where(np.isnan(auroc), np.nan, _ratio(precision, events[:, -1]))
+        precision = (event * ratio(hits, hits + false_alarms, undefined=0.0)).sum(1)
+        auroc = 1 - ratio(wrong_pairs, events[:, -1] * others[:, -1])
+        return auroc, np.where(np.isnan(auroc), np.nan, ratio(precision, events[:, -1]))
+
+
+class CalibrationSlope:
+    """b [resample] in logit P(label) = a + b log odds. `estimate` is its value under `weights`."""
+
+    def __init__(self, log_odds: np.ndarray, label: np.ndarray, weights: np.ndarray) -> None:
+        # Standardised, so that one step limit and one tolerance suit every model.
+        self._spread = log_odds.std() if np.ptp(log_odds) > 0 else np.inf
+        design = np.column_stack([np.ones(len(label)), (log_odds - log_odds.mean()) / self._spread])
+        self._fit = _LogisticFit(design, np.zeros(len(label)), label, weights)
+        self.estimate = self._fit.estimate[1] / self._spread
+
+    def __call__(self, weights: np.ndarray) -> np.ndarray:
+        return self._fit(weights)[:, 1] / self._spread
 
 
 class _LogisticFit:
@@ -126,11 +142,12 @@ class _LogisticFit:
     TOLERANCE = 1e-3  # The error that is left after a step is about the square of its length.
     FLAT = 1e-9
 
-    def __init__(self, design: np.ndarray, offset: np.ndarray, label: np.ndarray) -> None:
+    def __init__(self, design: np.ndarray, offset: np.ndarray, label: np.ndarray, weights: np.ndarray) -> None:
         self.design, self.offset, self.label = design, offset, label
         self.products = (design[:, :, None] * design[:, None, :]).reshape(len(design), -1)
         self.start = np.zeros(design.shape[1])
-        self.start = np.nan_to_num(self(np.ones((1, len(label))))[0])
+        self.estimate = self(weights[None])[0]
+        self.start = np.nan_to_num(self.estimate)
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         size = len(self.start)

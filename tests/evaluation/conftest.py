@@ -95,6 +95,63 @@ def _results(stays, hours, names):
     )
 
 
+def _timed(onsets, lengths, follow_up=None, **details):
+    values = np.zeros((len(lengths), int(np.ceil(np.max(lengths))), 1))
+    values[:, 0, 0] = np.arange(len(lengths))
+    return Cohort.from_arrays(values, lengths=lengths, window="all", **details).with_onsets(onsets, follow_up)
+
+
+def _competing(stays, hours=24, *, censoring=0.0, last=np.inf, whole=False, seed=0, names=("sepsis", "discharge")):
+    """True risks over (stay, time, horizon, event), and a cohort with two constant hazards for each stay.
+
+    Follow-up ends at the rate `censoring`, and by `last`. The events do not depend on either, or on `whole`, which
+    rounds every time up to an hour so that many tie.
+    """
+    rng = np.random.default_rng(seed)
+    hazards = np.c_[0.02 * rng.lognormal(0, 1, stays), np.full(stays, 0.03)]
+    onsets, lost = rng.exponential(1 / hazards), rng.exponential(1, stays) / max(censoring, 1e-12)
+    onsets, lost = (np.ceil(times) if whole else times for times in (onsets, np.minimum(lost, last)))
+    cohort = _timed(dict(zip(names, onsets.T, strict=True)), np.minimum(lost, hours), lost)
+    coords = {"stay": cohort.stays, "time": np.arange(1.0, hours + 1), "horizon": [3.0, 6.0], "event": list(names)}
+    total = hazards.sum(1)[:, None, None]
+    risk = hazards[:, None] / total * -np.expm1(-total * np.array(coords["horizon"])[:, None])
+    risk = xr.DataArray(np.repeat(risk[:, None], hours, 1), coords, list(coords), name="risk")
+    return risk.where(risk["time"] < cohort.onsets["time"].to_xarray()), cohort
+
+
+@pytest.fixture(scope="session")
+def make_timed():
+    return _timed
+
+
+@pytest.fixture(scope="session")
+def competing():
+    return _competing
+
+
+@pytest.fixture(scope="session")
+def timed_results(results):
+    """The truth as a timed model's results, under names that are markup."""
+    risk, cohort = _competing(600, censoring=0.02, last=24, names=("<b>a$b$", "乳酸"))
+    trajectory = xr.Dataset({"risk": risk, "low": risk * 0.7, "high": risk**0.8})
+    hour, kinds = np.arange(1.0, 25), np.array(cohort.kinds, object)
+    curve = xr.DataArray(np.outer([0.5, 0.5], -np.expm1(-0.06 * hour)), {"event": kinds, "hour": hour})
+    drawn = curve * xr.DataArray(np.linspace(0.9, 1.1, 100)[None], dims=["chain", "draw"])
+    checks = {name: group.to_dataset().isel(cell=slice(0)) for name, group in results.checks.children.items()}
+    checks["observed_data"]["event_curve"], checks["posterior_predictive"]["event_curve"] = curve, drawn
+    return replace(
+        results,
+        cohort=cohort,
+        window=None,
+        population=cohort.population,
+        risk=None,
+        trajectory=trajectory,
+        checks=xr.DataTree.from_dict(checks),
+        history=results.history.iloc[:0],
+        diagnostics=xr.Dataset(),
+    )
+
+
 @pytest.fixture(scope="session")
 def results():
     return _results(300, 24, {"HR": "a$b$", "MAP": "<b>", "Temp": r"$\bad{$", "pH": "乳酸 µg"})

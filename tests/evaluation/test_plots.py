@@ -198,3 +198,53 @@ def test_long_names_stay_apart():
 def test_bad_input_names_its_cause(results, call, error, message):
     with pytest.raises(error, match=message):
         call(results)
+
+
+def test_the_plots_of_timed_tables_draw_their_numbers(timed_results):
+    cases = timed_results.trajectory.isel(event=0, horizon=1), timed_results.cohort
+    first, second, third = Figure().subplots(3)
+    curve = evaluation.alarm_curve(*cases, resamples=20)
+    expected = curve["estimate"].unstack()[["false_alarms_per_day", "sensitivity"]].T
+    np.testing.assert_allclose(line(evaluation.plot_alarm_curve(curve, ax=first), "Model"), expected)
+    table = evaluation.horizon_reliability(*cases, resamples=0)
+    drawn = evaluation.plot_horizon_reliability(table, ax=second).containers[0].lines[0].get_xydata()
+    np.testing.assert_allclose(drawn, table[["risk", "event_rate"]])
+    bands = evaluation.horizon_scores_by_hour(*cases, [(0, 6), (6, None)], resamples=0)
+    evaluation.plot_scores_by_hour(bands, "observed", ax=third)
+    np.testing.assert_allclose(line(third, "Model")[1], bands.xs("observed", level="score")["estimate"])
+    assert [text.get_text() for text in third.get_xticklabels()] == ["0\N{EN DASH}6", "over 6"]
+    with pytest.raises(DataError, match="event= and horizon="):
+        evaluation.plot_alarm_curve(evaluation.alarm_curve(timed_results.trajectory, cases[1], [0.1], resamples=0))
+
+
+def test_event_curves_lie_over_their_replicates(timed_results, results, ax):
+    evaluation.plot_event_curves(timed_results.checks, event="乳酸", ax=ax).figure.savefig(BytesIO())
+    observed = timed_results.checks["observed_data"]["event_curve"][1]
+    np.testing.assert_allclose(line(ax, "Observed")[1], observed)
+    (band,) = ax.collections
+    assert band.get_paths()[0].vertices[:, 1].max() == pytest.approx(1.09 * observed.max().item())
+    with pytest.raises(DataError, match="event_curve"):
+        evaluation.plot_event_curves(results.checks)
+
+
+def test_one_stays_incidence_starts_from_nothing(timed_results, ax):
+    incidence = timed_results.trajectory.sel(time=10, drop=True).rename(horizon="ahead")
+    incidence["hour"] = "stay", np.full(600, 10.0)
+    ends = timed_results.cohort.onsets["time"]
+    evaluation.plot_incidence(incidence, ends.idxmax(), ax=ax).figure.savefig(BytesIO())
+    risk = incidence["risk"].sel(stay=ends.idxmax()).isel(event=0).to_numpy()
+    np.testing.assert_allclose(line(ax, "Risk of <b>"), [[0, 3, 6], [0, *risk]])
+    with pytest.raises(DataError, match="not at risk"):
+        evaluation.plot_incidence(incidence, ends.idxmin())
+
+
+def test_a_timed_stay_has_a_panel_for_each_event_and_its_onset_marked(timed_results, make_timed):
+    cohort, trajectory = make_timed({"a$b$": [np.nan, 7.5]}, [24, 24]), timed_results.trajectory
+    options = {"trajectory": trajectory, "cohort": cohort, "features": ["a$b$"]}
+    axes = evaluation.plot_stay(timed_results.examples, 1, horizon="6h", figure=Figure(), **options)
+    axes[0].figure.savefig(BytesIO())
+    assert axes[1].get_title("left") == "Risk of <b>a$b$ within 6 h"
+    np.testing.assert_allclose(line(axes[2], "Risk")[1], trajectory["risk"].sel(stay=1, horizon=6, event="乳酸"))
+    assert [line(ax, "Onset of a$b$")[0, 0] for ax in axes] == [7.5] * 3
+    spared = evaluation.plot_stay(timed_results.examples, 0, figure=Figure(), **options)
+    assert not any("Onset" in drawn.get_label() for drawn in spared[0].lines)

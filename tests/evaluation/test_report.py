@@ -14,7 +14,7 @@ from matplotlib import pyplot
 from sklearn.metrics import roc_auc_score
 
 from pyro_ehr import evaluation
-from pyro_ehr.errors import DataError
+from pyro_ehr.errors import DataError, SettingError
 
 pytestmark = pytest.mark.filterwarnings("error")
 MARKUP = "<script>alert(1)</script>"
@@ -35,8 +35,8 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
-def write(results, folder):
-    metrics = evaluation.report(results, folder, resamples=50)
+def write(results, folder, **options):
+    metrics = evaluation.report(results, folder, resamples=50, **options)
     assert json.loads((folder / "metrics.json").read_text("utf-8"), parse_constant=pytest.fail) == metrics
     return metrics, Page(folder)
 
@@ -185,3 +185,60 @@ def test_flags_stand_in_the_report_whether_accepted_or_not(plain, tmp_path):
     assert accepted.startswith("Accepted by the analyst: The static covariate 'went'")
     assert possible.startswith("Possible leak: The static covariate 'bill'")
     assert accepted in page.text
+
+
+def test_outcomes_in_time_get_their_own_sections(timed_results, tmp_path):
+    metrics, page = write(timed_results, tmp_path, horizon="6h", false_alarms_per_day=1, silence="2h")
+    cohort, warning = timed_results.cohort, metrics["early_warning"]
+    event = cohort.kinds[0]
+    cases = timed_results.trajectory.sel(event=event, horizon=6), cohort
+    auroc = evaluation.horizon_scores(*cases, resamples=0).loc["auroc", "estimate"]
+    assert warning["auroc"]["estimate"] == warning["by_horizon"][1]["auroc"]["estimate"] == pytest.approx(auroc)
+    assert [(row["event"], row["horizon"]) for row in warning["by_horizon"]] == [
+        (kind, hours) for kind in cohort.kinds for hours in (3, 6)
+    ]
+    assert [row["time"] for row in warning["by_hour"]] == [[0, 3], [3, 6], [6, 12], [12, 23]]
+    assert warning["alarms"]["threshold"] == evaluation.alarm_threshold(*cases, 1, "2h")
+    assert 0.5 < warning["alarms"]["false_alarms_per_day"]["estimate"] <= 1
+    assert (metrics["risk"], metrics["trajectories"], metrics["predicts_risk"]) == (None, None, True)
+    assert metrics["cohort"]["onsets"]["censored"] == cohort.onsets["event"].isna().sum()
+    assert {"Calibration", "Event curves", "AUROC by hour", "Alarm curve", "Stay 1"} <= set(page.pictures)
+    for statement in [f"{auroc:.3f} (", "chosen on these same stays", f"{event}: {(cohort.strata == 1).sum()};"]:
+        assert statement in page.text
+    assert not any(text in page.text for text in ["labelled", "only imputes", "give the outcome away", " nan"])
+    assert "b" not in {tag for tag, _ in page.tags}
+
+
+def test_a_given_threshold_and_stays_that_were_trained_on(timed_results, tmp_path):
+    trajectory = timed_results.trajectory.sel(event="乳酸", horizon=3)
+    trajectory["risk"].attrs["seen"] = [str(stay) for stay in range(400)]
+    marked = replace(timed_results, trajectory=trajectory, examples=None, seen=400)
+    metrics, page = write(marked, tmp_path, threshold=0.085)
+    rest = timed_results.cohort.select(range(400, 600))
+    expected = evaluation.alarm_scores(trajectory, rest, 0.085, resamples=0)
+    assert metrics["early_warning"]["alarms"]["precision"]["estimate"] == expected.loc["precision", "estimate"]
+    assert "chosen on these" not in page.text
+    assert "left out of the scores" in page.text
+
+
+def test_timed_results_that_support_less(timed_results, make_timed, tmp_path):
+    bare = replace(timed_results, examples=None, trajectory=timed_results.trajectory.isel(event=0, horizon=0))
+    none = {timed_results.cohort.kinds[0]: np.full(30, np.nan)}
+    for change, statement in [
+        ({"cohort": replace(bare.cohort, onsets=None)}, "no onsets"),
+        ({"cohort": make_timed(none, np.full(30, 3.0))}, "Hardly any stay"),
+        ({"cohort": make_timed(none, np.full(30, 9.0))}, "Only 0 onsets"),
+        ({"trajectory": bare.trajectory * 0 + 0.1}, "No threshold keeps"),
+    ]:
+        metrics, page = write(replace(bare, **change), tmp_path)
+        assert statement in page.text
+        assert not (metrics["early_warning"] or {}).get("alarms")
+
+
+def test_options_that_cannot_apply_are_refused(results, timed_results, tmp_path):
+    with pytest.raises(SettingError, match="silence= is for outcomes in time"):
+        evaluation.report(results, tmp_path, silence="2h")
+    with pytest.raises(SettingError, match="not both"):
+        evaluation.report(timed_results, tmp_path, threshold=0.1, false_alarms_per_day=1)
+    with pytest.raises(SettingError, match=r"are for \[3.0, 6.0\]"):
+        evaluation.report(timed_results, tmp_path, horizon="5h")

@@ -8,7 +8,7 @@ from pyro_ehr.data import Cohort
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.evaluation.cases import Risk, labelled_cases
 from pyro_ehr.evaluation.curves import reliability
-from pyro_ehr.evaluation.names import RISK_SCORES
+from pyro_ehr.evaluation.names import HORIZON_SCORES, RISK_SCORES, band_name
 from pyro_ehr.evaluation.plots.style import (
     BAND,
     BLUE,
@@ -25,6 +25,7 @@ from pyro_ehr.evaluation.weighted import CALIBRATION_BINS
 
 WHOLE_RANGE = (-0.01, 1.01)
 MOST_COUNTS = 7
+SCORE_NAMES = HORIZON_SCORES | RISK_SCORES
 
 
 def plot_roc(risk: Risk, cohort: Cohort, *, label: str = "Model", color: str = BLUE, ax: Axes | None = None) -> Axes:
@@ -58,13 +59,16 @@ def plot_reliability(
     ax: Axes | None = None,
 ) -> Axes:
     """The event rate against the mean risk in bins of equal count, with 95% intervals."""
-    table = reliability(risk, cohort, bins=bins)
+    return draw_reliability(reliability(risk, cohort, bins=bins), label, color, ax)
+
+
+def draw_reliability(table: pd.DataFrame, label: str, color: str, ax: Axes | None) -> Axes:
     drawn_before = ax.get_xlim()[1] if ax is not None and ax.has_data() else 0.0
     ax = prepared(ax, "Predicted risk", "Observed event rate")
     errors = table[["low", "high"]].sub(table["event_rate"], axis=0).abs().to_numpy().T
     ax.errorbar(table["risk"], table["event_rate"], errors, fmt="o-", markersize=4, color=color, label=label)
     ax.plot([0, 1], [0, 1], label="Perfect calibration", **REFERENCE)
-    top = max(drawn_before, min(1.01, 1.05 * table[["risk", "high"]].to_numpy().max()))
+    top = max(drawn_before, min(1.01, 1.05 * table[["risk", "event_rate", "high"]].max().max()))
     return _finished(ax, (-0.01 * top, top), "upper left")
 
 
@@ -87,9 +91,17 @@ def plot_decision_curve(
 def plot_scores_by_hour(
     table: pd.DataFrame, score: str = "auroc", *, label: str = "Model", color: str = BLUE, ax: Axes | None = None
 ) -> Axes:
-    """One score from `risk_scores_by_hour`, with the stays and events behind it along the top."""
-    rows = _rows_of(table, score)
-    ax = prepared(ax, TIME, RISK_SCORES[score][0])
+    """One score from `risk_scores_by_hour` or `horizon_scores_by_hour`, with its stays and events along the top.
+
+    Bands of hours are evenly spaced, whatever their lengths.
+    """
+    rows = rows_of(table, score)
+    ax = prepared(ax, TIME, SCORE_NAMES[score][0])
+    if isinstance(rows.index, pd.IntervalIndex):
+        ax.set_xticks(range(len(rows)), map(band_name, rows.index), size="small", rotation=30 * (len(rows) > 6))
+        rows = rows.reset_index(drop=True)
+    if score == "observed_over_expected":
+        ax.axhline(1, **REFERENCE)
     ax.fill_between(rows.index, rows["low"], rows["high"], color=color, **BAND)
     ax.plot(rows["estimate"], "o-", markersize=4, color=color, label=label)
     if ax.child_axes:
@@ -105,7 +117,7 @@ def plot_scores_by_hour(
 
 def plot_scores_by_subgroup(table: pd.DataFrame, score: str = "auroc", *, ax: Axes | None = None) -> Axes:
     """One score from `risk_scores_by_subgroup`, with each group's interval."""
-    rows = _rows_of(table, score)
+    rows = rows_of(table, score)
     ax = prepared(ax, RISK_SCORES[score][0], "Group", size_for_rows(len(rows)))
     ax.hlines(np.arange(len(rows)), rows["low"], rows["high"], color=BLUE)
     ax.plot(rows["estimate"].to_numpy(), np.arange(len(rows)), "o", color=BLUE)
@@ -114,11 +126,16 @@ def plot_scores_by_subgroup(table: pd.DataFrame, score: str = "auroc", *, ax: Ax
     return ax
 
 
-def _rows_of(table: pd.DataFrame, score: str) -> pd.DataFrame:
-    if score not in RISK_SCORES:
-        raise SettingError(f"unknown score {score!r}; choose from {list(RISK_SCORES)}")
+def rows_of(table: pd.DataFrame, score: str) -> pd.DataFrame:
+    scores = list(table.index.unique("score") if "score" in table.index.names else SCORE_NAMES)
+    if score not in scores:
+        raise SettingError(f"unknown score {score!r}; choose from {scores}")
+    if several := [f"{level}=" for level in ("event", "horizon") if level in table.index.names]:
+        raise DataError(f"a plot shows one event and horizon; make its table with {' and '.join(several)}")
     if table.index.nlevels != 2:
-        raise DataError("expected the table from risk_scores_by_hour or risk_scores_by_subgroup")
+        raise DataError(
+            "expected the table from risk_scores_by_hour, risk_scores_by_subgroup or horizon_scores_by_hour"
+        )
     return table.xs(score, level="score")
 
 

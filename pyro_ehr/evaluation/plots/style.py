@@ -50,13 +50,16 @@ def as_percent(*axes: Axis) -> None:
         axis.set_major_formatter(PercentFormatter(1))
 
 
-def add_legend(ax: Axes, **options: Any) -> None:
-    """Name each label once, so that a second model drawn on the same axes does not repeat the reference line."""
+def add_legend(ax: Axes, style: dict[str, Any] | None = None, **options: Any) -> None:
+    """Name each label once, so that a second model drawn on the same axes does not repeat the reference line.
+
+    `style` is from `literal`, for labels that hold users' names.
+    """
     handles, labels = ax.get_legend_handles_labels()
     # A repeated label takes its last place, which keeps the models together, ahead of their reference lines.
     if entries := {label: handles[at] for at, label in enumerate(labels) if label not in labels[at + 1 :]}:
         for text in ax.legend(entries.values(), entries.keys(), fontsize="small", edgecolor="none", **options).texts:
-            text.set_parse_math(False)
+            text.set(**style or {"parse_math": False})
 
 
 def name_ticks(axis: Axis, names: Iterable[Any], **options: Any) -> None:

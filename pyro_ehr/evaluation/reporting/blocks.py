@@ -2,7 +2,7 @@
 
 import math
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
@@ -72,10 +72,18 @@ def number(value: float, form: str = ".3f") -> str:
     return format(value, f"z{form}") if math.isfinite(value) else "n/a"
 
 
-def with_intervals(table: pd.DataFrame) -> pd.Series:
-    """Columns estimate, low and high, as "0.861 (0.845 to 0.876)"."""
-    texts = [
-        number(row.estimate) + (f" ({number(row.low)} to {number(row.high)})" if math.isfinite(row.low) else "")
-        for row in table.itertuples()
-    ]
+def with_intervals(table: pd.DataFrame, forms: Mapping[Any, str] | None = None) -> pd.Series:
+    """Columns estimate, low and high, as "0.861 (0.845 to 0.876)". `forms` gives some rows another format."""
+    texts = []
+    for name, row in table[["estimate", "low", "high"]].iterrows():
+        estimate, low, high = (number(value, (forms or {}).get(name, ".3f")) for value in row)
+        texts.append(f"{estimate} ({low} to {high})" if math.isfinite(row["low"]) else estimate)
     return pd.Series(texts, table.index)
+
+
+def breakdown(table: pd.DataFrame, heading: str, titles: Mapping[str, str]) -> pd.DataFrame:
+    """A row for each hour or group, with its counts and the scores in `titles`."""
+    rows = {title: table.xs(score, level="score") for score, title in titles.items()}
+    counts = next(iter(rows.values())).filter(["stays", "steps", "events"]).map("{:,}".format)
+    scores = {title: with_intervals(part) for title, part in rows.items()}
+    return counts.rename(columns=str.capitalize).assign(**scores).rename_axis(heading)

@@ -13,14 +13,17 @@ import pandas as pd
 from pyro_ehr import __version__
 from pyro_ehr.data.fingerprints import SEEN
 from pyro_ehr.data.giveaways import flags_of
+from pyro_ehr.errors import SettingError
 from pyro_ehr.evaluation.cases import require_fraction
 from pyro_ehr.evaluation.cells import cell_scores, hidden_count
 from pyro_ehr.evaluation.completeness import completeness
 from pyro_ehr.evaluation.curves import decision_curve
 from pyro_ehr.evaluation.imputation import error_uncertainty_correlation, imputation_scores
+from pyro_ehr.evaluation.reporting.warning import Choices, WarningTables, is_timed, measure_warning, warning_cautions
 from pyro_ehr.evaluation.risk import (
     BREAKDOWN_RESAMPLES,
     CONFIDENCE,
+    THRESHOLD,
     risk_scores,
     risk_scores_by_hour,
     risk_scores_by_subgroup,
@@ -60,11 +63,18 @@ class Measured:
     risk: RiskTables | None
     trajectories: pd.DataFrame | None
     imputation: ImputationTables | None
+    warning: WarningTables | None = None
 
 
-def measure(results: Results, threshold: float, resamples: int, seed: int) -> Measured:
-    require_fraction(threshold, "threshold")
-    settings = {"threshold": threshold, "resamples": resamples, "confidence": CONFIDENCE, "seed": seed}
+def measure(results: Results, choices: Choices, resamples: int, seed: int) -> Measured:
+    settings = {"threshold": choices.threshold, "resamples": resamples, "confidence": CONFIDENCE, "seed": seed}
+    if is_timed(results):
+        warning = measure_warning(results, choices, resamples, seed)
+        return Measured(settings, None, None, _imputation(results, seed), warning)
+    if given := [name for name, value in vars(choices).items() if value is not None and name != "threshold"]:
+        raise SettingError(f"{given[0]}= is for outcomes in time, and these results have none")
+    settings["threshold"] = THRESHOLD if choices.threshold is None else choices.threshold
+    require_fraction(settings["threshold"], "threshold")
     return Measured(settings, _risk(results, settings), _trajectories(results), _imputation(results, seed))
 
 
@@ -80,17 +90,19 @@ def as_json(results: Results, measured: Measured) -> dict[str, Any]:
             "folds": results.folds,
             "is_training_cohort": results.is_training_cohort,
             "seen_in_training": results.seen,
-            "predicts_risk": results.risk is not None,
-            "cautions": _cautions(results),
+            "predicts_risk": results.risk is not None or is_timed(results),
+            "cautions": _cautions(results, measured),
             "settings": measured.settings,
             "cohort": {
                 "stays": len(cohort),
                 "patients": cohort.patients.nunique(),
-                "labelled": cohort.labels.count(),
-                "events": int(cohort.labels.sum()),
+                "labelled": cohort.strata.count(),
+                "events": (cohort.strata > 0).sum(),
+                "onsets": None if cohort.onsets is None else _onset_counts(cohort.onsets),
                 "left_out": cohort.notes,
             },
             "risk": measured.risk and _risk_json(measured.risk),
+            "early_warning": measured.warning and _warning_json(measured.warning),
             "trajectories": measured.trajectories,
             "imputation": measured.imputation and _imputation_json(measured.imputation),
             "completeness": completeness(cohort),
@@ -141,7 +153,7 @@ def _imputation(results: Results, seed: int) -> ImputationTables | None:
     )
 
 
-def _cautions(results: Results) -> list[str]:
+def _cautions(results: Results, measured: Measured) -> list[str]:
     cohort, cautions = results.cohort, []
     if results.is_training_cohort:
         cautions.append(
@@ -153,12 +165,15 @@ def _cautions(results: Results) -> list[str]:
             f"{results.seen:,} of these {len(cohort):,} stays, or their patients, are among the training stays. They "
             "are left out of the scores."
         )
-    if results.risk is None:
+    risk, method = (results.trajectory, "trajectory") if is_timed(results) else (results.risk, "predict")
+    if risk is None:
         return cautions
-    if "caution" in results.risk and (odd := np.count_nonzero(~np.isin(results.risk["caution"], ["", SEEN]))):
-        cautions.append(f"{odd:,} of the records are unlike those of training; `predict` gives each one's caution.")
+    if "caution" in risk and (odd := np.count_nonzero(~np.isin(risk["caution"], ["", SEEN]))):
+        cautions.append(f"{odd:,} of the records are unlike those of training; `{method}` gives each one's caution.")
     cautions += [f"Accepted by the analyst: {text}" for text in cohort.accepted.values()]
     cautions += [f"Possible leak: {flag.text}" for flag in flags_of(cohort) if flag.name not in cohort.accepted]
+    if is_timed(results):
+        return cautions + warning_cautions(results, measured.warning, FEW_EVENTS)
     if early := cohort.stays.isin(list(cohort.withheld_labels)).sum():
         cautions.append(
             f"{early:,} stays ended inside the window and are not scored. The scores hold for stays that are still "
@@ -187,19 +202,49 @@ def _cautions(results: Results) -> list[str]:
     return cautions
 
 
+def _onset_counts(onsets: pd.DataFrame) -> dict[str, Any]:
+    ends = onsets["time"][onsets["event"].isna()]
+    by_event = onsets["event"].value_counts(sort=False).to_dict()
+    return {"by_event": by_event, "censored": np.isfinite(ends).sum(), "ruled_out": np.isinf(ends).sum()}
+
+
+def _scores_json(table: pd.DataFrame) -> dict[str, Any]:
+    ends = ["estimate", "low", "high"]
+    return table.drop(columns=ends).iloc[0].to_dict() | table[ends].to_dict("index")
+
+
+def _breakdown_json(table: pd.DataFrame) -> list[dict[str, Any]]:
+    levels = table.index.names[:-1]
+    parts = table.groupby(table.index.droplevel("score").factorize()[0])
+    return [dict(zip(levels, part.index[0], strict=False)) | _scores_json(part.droplevel(levels)) for _, part in parts]
+
+
 def _risk_json(tables: RiskTables) -> dict[str, Any]:
-    def scores(table: pd.DataFrame) -> dict[str, Any]:
-        counts = {name: table[name].iloc[0] for name in ("stays", "events")}
-        return counts | table[["estimate", "low", "high"]].to_dict("index")
-
-    def breakdown(table: pd.DataFrame) -> list[dict[str, Any]]:
-        level = table.index.names[0]
-        return [{level: key} | scores(table.xs(key, level=level)) for key in table.index.unique(level)]
-
-    return scores(tables.overall) | {
-        "by_hour": [] if tables.by_hour is None else breakdown(tables.by_hour),
-        "by_subgroup": {name: breakdown(table) for name, table in tables.by_subgroup.items()},
+    return _scores_json(tables.overall) | {
+        "by_hour": [] if tables.by_hour is None else _breakdown_json(tables.by_hour),
+        "by_subgroup": {name: _breakdown_json(table) for name, table in tables.by_subgroup.items()},
         "decision_curve": tables.decision_curve.reset_index().to_dict("records"),
+    }
+
+
+def _warning_json(tables: WarningTables) -> dict[str, Any]:
+    policy, shown = tables.policy, tables.overall.xs((tables.event, tables.horizon), level=["event", "horizon"])
+    return {
+        "event": tables.event,
+        "horizon": tables.horizon,
+        "silence": tables.silence,
+        **_scores_json(shown),
+        "by_horizon": _breakdown_json(tables.overall),
+        "by_hour": _breakdown_json(tables.by_hour),
+        "reliability": tables.reliability.to_dict("records"),
+        "alarms": policy
+        and {
+            "threshold": policy.threshold,
+            "budget": policy.budget,
+            "chosen_on_these_stays": policy.budget is not None,
+            **_scores_json(policy.scores),
+        },
+        "alarm_curve": _breakdown_json(tables.curve),
     }
 
 
@@ -214,6 +259,8 @@ def _imputation_json(tables: ImputationTables) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
         return _plain(value.to_dict("index"))
+    if isinstance(value, pd.Interval):
+        return _plain([value.left, value.right])
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list):

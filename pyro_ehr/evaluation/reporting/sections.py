@@ -9,7 +9,8 @@ import pandas as pd
 from pyro_ehr.evaluation.names import IMPUTATION_SCORES, RISK_SCORES
 from pyro_ehr.evaluation.plots import imputation, model, risk, stay, trajectories
 from pyro_ehr.evaluation.plots.style import size_for_rows
-from pyro_ehr.evaluation.reporting.blocks import Picture, Section, Table, number, with_intervals
+from pyro_ehr.evaluation.reporting.blocks import Picture, Section, Table, breakdown, number, with_intervals
+from pyro_ehr.evaluation.reporting.warning_section import alarms, early_warning
 from pyro_ehr.evaluation.subgroups import SMALLEST_GROUP
 from pyro_ehr.evaluation.weighted import CALIBRATION_BINS
 
@@ -17,11 +18,11 @@ if TYPE_CHECKING:
     from pyro_ehr.evaluation.reporting.metrics import Measured
     from pyro_ehr.inference.results import Results
 
-BREAKDOWN_SCORES = ("auroc", "auprc", "brier", "calibration_intercept")
+BREAKDOWN = {score: RISK_SCORES[score][0] for score in ("auroc", "auprc", "brier", "calibration_intercept")}
 
 
 def sections(results: Results, measured: Measured) -> list[Section]:
-    parts = (_risk, _over_time, _subgroups, _imputation, _data, _model, _examples)
+    parts = (_risk, _over_time, _subgroups, early_warning, alarms, _imputation, _data, _model, _examples)
     return [section for part in parts if (section := part(results, measured)) and section.blocks]
 
 
@@ -88,7 +89,7 @@ def _over_time(results: Results, measured: Measured) -> Section:
                 )
             )
         reading = "Stays that have ended drop out, so later rows describe other patients than earlier ones."
-        blocks.append(Table("Scores by hour", reading, _breakdown(by_hour, "Hour").rename("{:g}".format)))
+        blocks.append(Table("Scores by hour", reading, breakdown(by_hour, "Hour", BREAKDOWN).rename("{:g}".format)))
     if measured.trajectories is not None:
         means, stays = measured.trajectories, (results.trajectory, results.cohort)
         cells = pd.DataFrame(
@@ -136,7 +137,7 @@ def _subgroups(results: Results, measured: Measured) -> Section:
         "Look for a group whose interval lies apart from the others, or whose calibration intercept is clearly below 0 "
         "(risks too high) or above it (too low). Among many, some will stand out by chance. Groups of fewer than "
         f"{SMALLEST_GROUP} stays are not shown.",
-        [Table(name, "", _breakdown(table, "Group")) for name, table in tables.items()],
+        [Table(name, "", breakdown(table, "Group", BREAKDOWN)) for name, table in tables.items()],
     )
 
 
@@ -254,17 +255,12 @@ def _examples(results: Results, measured: Measured) -> Section | None:
                 name,
                 trajectory=results.trajectory,
                 checks=results.checks,
+                cohort=results.cohort,
+                horizon=measured.warning.horizon if measured.warning else None,
             )
             for name in results.examples.get_index("stay")
         ],
     )
-
-
-def _breakdown(table: pd.DataFrame, heading: str) -> pd.DataFrame:
-    rows = {score: table.xs(score, level="score") for score in BREAKDOWN_SCORES}
-    counts = rows["auroc"][["stays", "events"]].map("{:,}".format).rename(columns=str.capitalize)
-    scores = {RISK_SCORES[score][0]: with_intervals(part) for score, part in rows.items()}
-    return counts.assign(**scores).rename_axis(heading)
 
 
 def _imputation_cells(table: pd.DataFrame, heading: str) -> pd.DataFrame:

@@ -8,6 +8,8 @@ from lightgbm import LGBMClassifier
 from pyro_ehr.data.events import ranks_within
 from pyro_ehr.data.time import TOLERANCE, step_index
 from pyro_ehr.datasets.records import read_records
+from pyro_ehr.evaluation.steps import Steps
+from pyro_ehr.evaluation.targets import one_target
 
 RECENT = 6
 KEPT_NEGATIVES = 0.2
@@ -28,9 +30,9 @@ class Hours:
         counts = step_index(cohort.lengths, 1.0) + 1
         self.stay, self.hour = np.repeat(np.arange(len(cohort)), counts), ranks_within(counts) + 1
         self.starts = np.cumsum(counts) - counts
-        self.left = cohort.onsets["time"].to_numpy()[self.stay] - self.hour
+        left = cohort.onsets["time"].to_numpy()[self.stay] - self.hour
         begun = self.hour >= (1 if first is None else first.loc[cohort.stays].to_numpy()[self.stay])
-        self.at_risk = begun & (self.left > TOLERANCE)
+        self.at_risk = begun & (left > TOLERANCE)
 
     def series(self):
         """The name of each feature and treatment, and its mean in each row, with NaN for none."""
@@ -47,6 +49,13 @@ class Hours:
         for name, values in self.series():
             columns += [column.astype(np.float32) for column in self._summaries(values, rows, name in vitals)]
         return np.stack(columns).T
+
+    def laid_out(self, risks):
+        """The risks of the rows at risk, over (stay, time)."""
+        grid = np.full((len(self.cohort), self.hour.max()), np.nan, np.float32)
+        grid[self.stay[self.at_risk], self.hour[self.at_risk] - 1] = risks
+        coords = {"stay": self.cohort.stays.to_numpy(), "time": np.arange(1.0, grid.shape[1] + 1)}
+        return xr.DataArray(grid, coords, name="risk")
 
     def _summaries(self, values, rows, is_vital):
         start, seen = self.starts[self.stay[rows]], ~np.isnan(values)
@@ -97,30 +106,27 @@ def risks(train, tests, horizon=6, *, event=None, first=None, seed=0):
     event, hours = event or train.kinds[0], Hours(train, first)
     vitals = [name for name, values in hours.series() if np.mean(~np.isnan(values)) >= VITAL_SHARE]
     layout = vitals, pd.get_dummies(train.static).columns
-    rows, label = _training_rows(hours, event, horizon)
+    rows, label, weight = _training_rows(hours, event, horizon)
     kept = label | (np.random.default_rng(seed).random(len(rows)) < KEPT_NEGATIVES)
-    trees = lightgbm(seed).fit(hours.inputs(rows[kept], *layout), label[kept]).booster_
+    trees = lightgbm(seed).fit(hours.inputs(rows[kept], *layout), label[kept], sample_weight=weight[kept]).booster_
 
     def scored(cohort):
         hours = Hours(cohort, first)
         rows = np.flatnonzero(hours.at_risk)
         odds = KEPT_NEGATIVES * np.exp(trees.predict(hours.inputs(rows, *layout), raw_score=True, num_threads=1))
-        risk = np.full((len(cohort), hours.hour.max()), np.nan, np.float32)
-        risk[hours.stay[rows], hours.hour[rows] - 1] = odds / (1 + odds)
-        coords = {"stay": cohort.stays.to_numpy(), "time": np.arange(1.0, risk.shape[1] + 1)}
-        return xr.DataArray(risk, coords, name="risk").assign_coords(horizon=float(horizon), event=event)
+        return hours.laid_out(odds / (1 + odds)).assign_coords(horizon=float(horizon), event=event)
 
     return [scored(cohort) for cohort in tests]
 
 
 def _training_rows(hours, event, horizon):
-    """The rows whose outcome is known, and that outcome."""
-    kind = hours.cohort.onsets["event"]
-    ended = kind.notna().to_numpy()[hours.stay] & (hours.left <= horizon + TOLERANCE)
-    followed = hours.at_risk & (hours.left >= horizon - TOLERANCE)
-    # Where no one is followed for the whole horizon only the events are known, which would teach a risk of 1.
-    rows = np.flatnonzero(hours.at_risk & (ended | followed) & np.isin(hours.hour, hours.hour[followed]))
-    return rows, (ended & (kind == event).to_numpy()[hours.stay])[rows]
+    """The rows whose outcome is known, that outcome, and the weights that make up for the censored rows."""
+    cohort = hours.cohort
+    steps = Steps.of(one_target(hours.laid_out(0.5), cohort, horizon, event), cohort)
+    rows = hours.starts[cohort.stays.get_indexer(steps.patients.index)[steps.stay]] + steps.time.astype(int) - 1
+    known = np.flatnonzero(steps.weight > 0)
+    known = known[rows[known].argsort()]
+    return rows[known], steps.label[known], steps.weight[known]
 
 
 def challenge_records(folder, sets="a"):

@@ -30,6 +30,8 @@ from pyro_ehr.evaluation.targets import chosen
 
 EVENT_COLORS = (BLUE, VERMILLION, GREEN, ORANGE, GREY)
 MOST_THRESHOLDS = 6
+# Small percentages have long labels.
+MOST_TICKS = 6
 CURVE_GROUPS = {"posterior_predictive": "Replicated", "prior_predictive": "Prior"}
 
 
@@ -53,10 +55,11 @@ def plot_alarm_curve(
         points = pd.DataFrame({"x": cost, "y": caught["estimate"]}).dropna()
         points = points.iloc[:: min(-1, len(points) // -MOST_THRESHOLDS)]
         ax.plot(points["x"], points["y"], "o", markersize=4, color=color, label="Threshold")
+        beside = (6, 2) if against == "precision" else (5, -9)
         for threshold, x, y in points.itertuples():
-            ax.annotate(
-                f"{float(f'{100 * threshold:.2g}'):g}%", (x, y), (5, -11), textcoords="offset points", size="small"
-            )
+            percent = float(f"{100 * threshold:.2g}")
+            ax.annotate(f"{percent:g}%", (x, y), beside, textcoords="offset points", size="small")
+    ax.locator_params(axis="x", nbins=MOST_TICKS)
     ax.set_xlim(left=0, auto=None)
     ax.set_ylim(0, 1.02)
     as_percent(ax.yaxis, *[ax.xaxis] * (against == "precision"))
@@ -70,7 +73,9 @@ def plot_horizon_reliability(
     """The table from `horizon_reliability`: the event rate against the mean risk in each bin."""
     if not isinstance(table, pd.DataFrame) or "event_rate" not in table:
         raise DataError("expected the table from horizon_reliability")
-    return draw_reliability(table, label, color, ax)
+    ax = draw_reliability(table, label, color, ax)
+    ax.locator_params(nbins=MOST_TICKS)
+    return ax
 
 
 def plot_event_curves(

@@ -79,7 +79,9 @@ def horizon_scores_by_hour(
         at_risk = Steps.of(target, cohort)
         require_steps(len(at_risk))
         steps, rows = at_risk.scorable(), {}
-        for part in _parts(np.unique(at_risk.time), at_risk.length, hours):
+        # An hour that was asked for gets its row even if it cannot be scored.
+        times = np.unique(steps.time if hours is None and len(steps) else at_risk.time)
+        for part in _parts(times, at_risk.length, hours):
             if isinstance(part, pd.Interval):
                 inside = (steps.time > part.left + TOLERANCE) & (steps.time <= part.right + TOLERANCE)
             else:

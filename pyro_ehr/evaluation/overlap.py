@@ -39,7 +39,8 @@ def without_seen(cohort: Cohort, *results: object) -> Cohort:
         return cohort
     honest, count = _masked(cohort, seen), cohort.strata.count()
     effect = "so every score flatters it" if honest.strata.count() == count else "so they are left out of the scores"
-    warnings.warn(f"the model was trained on {seen.sum():,} of {count:,} labelled stays, {effect}", stacklevel=3)
+    stays = "labelled stays" if cohort.onsets is None else "stays"
+    warnings.warn(f"the model was trained on {seen.sum():,} of {count:,} {stays}, {effect}", stacklevel=3)
     return honest
 
 

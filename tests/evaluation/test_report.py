@@ -188,7 +188,7 @@ def test_flags_stand_in_the_report_whether_accepted_or_not(plain, tmp_path):
 
 
 def test_outcomes_in_time_get_their_own_sections(timed_results, tmp_path):
-    metrics, page = write(timed_results, tmp_path, horizon="6h", false_alarms_per_day=1, silence="2h")
+    metrics, page = write(timed_results, tmp_path, false_alarms_per_day=1, silence="5h")
     cohort, warning = timed_results.cohort, metrics["early_warning"]
     event = cohort.kinds[0]
     cases = timed_results.trajectory.sel(event=event, horizon=6), cohort
@@ -197,8 +197,8 @@ def test_outcomes_in_time_get_their_own_sections(timed_results, tmp_path):
     assert [(row["event"], row["horizon"]) for row in warning["by_horizon"]] == [
         (kind, hours) for kind in cohort.kinds for hours in (3, 6)
     ]
-    assert [row["time"] for row in warning["by_hour"]] == [[0, 3], [3, 6], [6, 12], [12, 23]]
-    assert warning["alarms"]["threshold"] == evaluation.alarm_threshold(*cases, 1, "2h")
+    assert [row["time"] for row in warning["by_hour"]] == [[0, 3], [3, 6], [6, 12], [12, 18]]
+    assert warning["alarms"]["threshold"] == evaluation.alarm_threshold(*cases, 1, "5h")
     assert 0.5 < warning["alarms"]["false_alarms_per_day"]["estimate"] <= 1
     assert (metrics["risk"], metrics["trajectories"], metrics["predicts_risk"]) == (None, None, True)
     assert metrics["cohort"]["onsets"]["censored"] == cohort.onsets["event"].isna().sum()
@@ -217,6 +217,7 @@ def test_a_given_threshold_and_stays_that_were_trained_on(timed_results, tmp_pat
     rest = timed_results.cohort.select(range(400, 600))
     expected = evaluation.alarm_scores(trajectory, rest, 0.085, resamples=0)
     assert metrics["early_warning"]["alarms"]["precision"]["estimate"] == expected.loc["precision", "estimate"]
+    assert "silence is longer than the horizon" in page.text
     assert "chosen on these" not in page.text
     assert "left out of the scores" in page.text
 

@@ -37,33 +37,34 @@ CURVE_GROUPS = {"posterior_predictive": "Replicated", "prior_predictive": "Prior
 
 def plot_alarm_curve(
     curve: pd.DataFrame,
-    against: str = "false_alarms_per_day",
+    score: str = "sensitivity",
     *,
     label: str = "Model",
     color: str = BLUE,
     ax: Axes | None = None,
 ) -> Axes:
-    """The share of events caught against another score of `alarm_curve`. The first model has some thresholds named."""
+    """One score from `alarm_curve` against the false alarms. The first model on the axes has some thresholds named."""
     if "threshold" not in curve.index.names:
         raise DataError("expected the table from alarm_curve")
-    caught, cost = rows_of(curve, "sensitivity"), rows_of(curve, against)["estimate"]
+    rows, cost = rows_of(curve, score), rows_of(curve, "false_alarms_per_day")["estimate"]
     is_first = ax is None or not ax.has_data()
-    ax = prepared(ax, ALARM_SCORES[against][0], ALARM_SCORES["sensitivity"][0])
-    ax.fill_between(cost, caught["low"], caught["high"], color=color, **BAND)
-    ax.plot(cost, caught["estimate"], color=color, label=label)
+    ax = prepared(ax, ALARM_SCORES["false_alarms_per_day"][0], ALARM_SCORES[score][0])
+    ax.fill_between(cost, rows["low"], rows["high"], color=color, **BAND)
+    ax.plot(cost, rows["estimate"], color=color, label=label)
     if is_first:
-        points = pd.DataFrame({"x": cost, "y": caught["estimate"]}).dropna()
+        points = pd.DataFrame({"x": cost, "y": rows["estimate"]}).dropna()
         points = points.iloc[:: min(-1, len(points) // -MOST_THRESHOLDS)]
         ax.plot(points["x"], points["y"], "o", markersize=4, color=color, label="Threshold")
-        beside = (6, 2) if against == "precision" else (5, -9)
+        beside = (6, 2) if score == "precision" else (5, -9)
         for threshold, x, y in points.itertuples():
             percent = float(f"{100 * threshold:.2g}")
             ax.annotate(f"{percent:g}%", (x, y), beside, textcoords="offset points", size="small")
-    ax.locator_params(axis="x", nbins=MOST_TICKS)
-    ax.set_xlim(left=0, auto=None)
-    ax.set_ylim(0, 1.02)
-    as_percent(ax.yaxis, *[ax.xaxis] * (against == "precision"))
-    add_legend(ax, loc="upper right" if against == "precision" else "lower right")
+    ax.autoscale()
+    ax.set_xlim(left=0)
+    ax.set_ylim(bottom=0)
+    if score in ("sensitivity", "precision"):
+        as_percent(ax.yaxis)
+    add_legend(ax, loc="upper right" if score == "precision" else "lower right")
     return ax
 
 

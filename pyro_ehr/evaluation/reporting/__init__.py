@@ -43,7 +43,7 @@ def report(
         threshold: the risk at which a stay is flagged, 0.2 by default; for outcomes in time, at which an alarm sounds.
         resamples: for the bootstrap intervals; those by hour and by subgroup use at most 200.
         event, horizon: for outcomes in time, what the alarms and the plots are for; by default the first event and
-            the shortest horizon.
+            the shortest horizon that is at least as long as the silence.
         false_alarms_per_day: without a threshold, one is chosen on these stays to keep within this budget, by default
             0.5. The page says so.
         silence: how long an alarm keeps the next one from sounding, by default 4 hours.

@@ -83,7 +83,8 @@ def measure_warning(results: Results, choices: Choices, resamples: int, seed: in
 
     risks, cohort = unmarked(results.trajectory, results.cohort)
     candidates = targets(risks, cohort, choices.horizon, choices.event)
-    shown = min((each for each in candidates if each.event == candidates[0].event), key=lambda each: each.horizon)
+    rising = sorted((each for each in candidates if each.event == candidates[0].event), key=lambda each: each.horizon)
+    shown = next((each for each in rising if each.horizon >= silence), rising[-1])
     steps = Steps.of(shown, cohort)
     if not len(steps.scorable()):
         return None
@@ -118,6 +119,10 @@ def warning_cautions(results: Results, tables: WarningTables | None, few: int) -
         cautions.append(
             f"Only {events:,} onsets of {tables.event} can be scored. With fewer than {few} the scores are rough: "
             "read their intervals."
+        )
+    if tables.silence > tables.horizon:
+        cautions.append(
+            "The silence is longer than the horizon, so an alarm that comes too early can hide an event altogether."
         )
     if events and tables.policy is None:
         cautions.append("No threshold keeps within the budget of false alarms, so only the alarm curve is shown.")

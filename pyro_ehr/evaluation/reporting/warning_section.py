@@ -82,8 +82,8 @@ def alarms(results: Results, measured: Measured) -> Section | None:
                 tables.curve,
             ),
             Picture.of_plot(
-                "Events caught against true alarms",
-                "A higher threshold makes each alarm more believable, and misses more events.",
+                "Alarms that are true",
+                "At the same cost in false alarms, the height is the share of all alarms that the event follows.",
                 onsets.plot_alarm_curve,
                 tables.curve,
                 "precision",

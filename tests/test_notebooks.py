@@ -8,7 +8,12 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-TONGJI = "6-tongji"
+TONGJI, SEPSIS = "6-tongji", "7-sepsis-alarms"
+# The notebooks on real data, and the edit that keeps each from taking as long as all the others.
+SHORTENED = {
+    TONGJI: ("epochs=None", "epochs=1"),
+    SEPSIS: ("train, rest = task.split(0.4)", "train, rest = task.split(0.04)[1].split(0.5)"),
+}
 # What each notebook's text rests on, loosely enough for another machine's arithmetic. It runs as a last cell.
 CLAIMS = {
     "1-vrnn-with-svi": """
@@ -43,6 +48,10 @@ assert (len(cohort), ended_early.sum(), len(remaining), metrics["folds"]) == (37
 assert metrics["risk"]["auroc"]["estimate"] > 0.8
 assert Path("tongji-report/report.html").is_file()
 """,
+    SEPSIS: """
+assert scores.loc[(6.0, "auroc"), "estimate"] > 0.6
+assert policy.loc["false_alarms_per_day", "estimate"] < 1.5 and policy.loc["sensitivity", "estimate"] > 0
+""",
 }
 NAMES = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
 
@@ -71,11 +80,10 @@ def complaints(notebook):
 @pytest.mark.parametrize("name", NAMES)
 def test_runs_and_makes_its_point(name, tmp_path, request, monkeypatch):
     notebook = read(name)
-    if name == TONGJI:
+    if name in SHORTENED:
         monkeypatch.setenv("PYRO_EHR_DATA", str(request.getfixturevalue("data_folder").resolve()))
-        # Five default fits on 74 features would take as long as all the other notebooks.
-        [cell] = (cell for cell in code_cells(notebook) if "epochs=None" in cell.source)
-        cell.source = cell.source.replace("epochs=None", "epochs=1")
+        [cell] = (cell for cell in code_cells(notebook) if SHORTENED[name][0] in cell.source)
+        cell.source = cell.source.replace(*SHORTENED[name])
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[name]))
     # A backend that the environment names would keep the figures out of the notebook.
     monkeypatch.delenv("MPLBACKEND", raising=False)

@@ -4,6 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pyro_ehr.datasets.tables.plausibility import refuse_times_of_day
 from pyro_ehr.datasets.tables.reading import Reading, require_choice
 from pyro_ehr.datasets.tables.rows import Rows, identify
@@ -37,6 +40,7 @@ class Extract:
             "events": ("time", as_names(time)),
             "treatments": ("treatment_start", as_names(treatment_start or time)),
         }
+        self._read_times: dict[str, Times] = {}
         self._sheets = dict(sheet) if isinstance(sheet, Mapping) else {"events": sheet}
         for role in self._sheets:
             require_choice("a key of sheet", role, ROLES)
@@ -51,6 +55,14 @@ class Extract:
     def put(self, role: str, rows: Rows) -> None:
         self.tables[role] = rows
         self._claimed[rows.ids] = "stay"
+
+    def keep_rows(self, role: str, kept: NDArray[np.intp]) -> None:
+        """Go on with these rows of a timed table. Its columns keep their roles."""
+        whole, self._read_times[role] = self.tables[role], self.times(role).take(kept)
+        self.tables[role] = part = whole.take(kept)
+        for old, new in zip(whole.table.columns, part.table.columns, strict=True):
+            if old in self._claimed:
+                self._claimed[new] = self._claimed.pop(old)
 
     def _load(self, role: str, source: Any) -> None:
         needed = {"stay": self._stay}
@@ -83,9 +95,12 @@ class Extract:
         return (feature, value) != ("feature", "value") or bool(table.find(feature) and table.find(value))
 
     def times(self, role: str) -> Times:
-        argument, names = self._times[role]
-        columns = [self.claim(self.tables[role], name, argument) for name in names]
-        return self.read_times(self.tables[role], columns[0] if len(columns) == 1 else joined(*columns))
+        """A table of hourly labels has the events' columns of times."""
+        if role not in self._read_times:
+            rows, (argument, names) = self.tables[role], self._times.get(role, self._times["events"])
+            columns = [self.claim(rows, name, argument) for name in names]
+            self._read_times[role] = self.read_times(rows, columns[0] if len(columns) == 1 else joined(*columns))
+        return self._read_times[role]
 
     def read_times(self, rows: Rows, column: Column) -> Times:
         times = read_times(column)
@@ -97,6 +112,10 @@ class Extract:
         if self._claimed.setdefault(column, argument) != argument:
             raise SettingError(f"{column.name!r} is named by both {self._claimed[column]}= and {argument}=")
         return column
+
+    def role_of(self, column: Column) -> str | None:
+        """The argument that has claimed it."""
+        return self._claimed.get(column)
 
     def locate(self, name: str, argument: str, *, required: bool = True) -> tuple[Rows, Column] | None:
         """A column that describes stays, from the first table that has it. Its copies in the others are claimed too."""

@@ -13,11 +13,10 @@ from pyro_ehr.datasets.tables.table import Column
 from pyro_ehr.datasets.tables.text import FLAGS, cell_text, key
 
 
-def read_labels(
-    rows: Rows, column: Column, label_values: Mapping[Any, int | None] | None, two_labels: str | None
-) -> NDArray[np.float64]:
-    """0, 1 or NaN by stay."""
-    require_choice("two_labels", two_labels, (None, "any", "unlabelled"))
+def read_flags(
+    column: Column, label_values: Mapping[Any, int | None] | None
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """By row: 0, 1 or NaN, and whether the cell holds something else."""
     meanings = dict(FLAGS)
     for spelling, label in (label_values or {}).items():
         require_choice(f"label_values[{spelling!r}]", label, (0, 1, None))
@@ -26,7 +25,16 @@ def read_labels(
     if label_values or numbers.text.any():
         numbers = with_words(column, numbers, meanings)
     values = numbers.value
-    if (wrong := numbers.text | numbers.bound | ~(np.isnan(values) | (values == 0) | (values == 1))).any():
+    return values, numbers.text | numbers.bound | ~(np.isnan(values) | (values == 0) | (values == 1))
+
+
+def read_labels(
+    rows: Rows, column: Column, label_values: Mapping[Any, int | None] | None, two_labels: str | None
+) -> NDArray[np.float64]:
+    """0, 1 or NaN by stay."""
+    require_choice("two_labels", two_labels, (None, "any", "unlabelled"))
+    values, wrong = read_flags(column, label_values)
+    if wrong.any():
         example = column.text_at(wrong.argmax())
         raise column.error(
             f"{example!r} is not 0, 1, yes or no; say what each label means, as in "

@@ -19,9 +19,13 @@ _MIN_STAYS, _MIN_EVENTS, _MAX_LEVELS = 20, 5, 6
 
 @dataclass(frozen=True)
 class Screen:
-    """Decides on the columns and features that nobody named, and counts those that it turns away."""
+    """Decides on the columns and features that nobody named, and counts those that it turns away.
 
-    labels: NDArray[np.float64]
+    Attributes:
+        outcomes: the label by stay, or one for each kind of event.
+    """
+
+    outcomes: Sequence[NDArray[np.float64]]
     keep: Sequence[str]
     drop: Sequence[str]
     label_name: str | None
@@ -64,10 +68,14 @@ class Screen:
         """Turn away a copy or a recoding of the label: a few levels, each of which occurs with one label only."""
         if len(pd.unique(values[:1000])) > _MAX_LEVELS:
             return False
-        seen = pd.DataFrame({"stay": stay, "level": values, "label": self.labels[stay]}).dropna().drop_duplicates()
-        labels = seen.drop_duplicates("stay")["label"]
-        if len(labels) < _MIN_STAYS or min(labels.sum(), (1 - labels).sum()) < _MIN_EVENTS:
-            return False
-        by_level = seen.groupby("level")["label"].nunique()
-        restates = len(by_level) <= _MAX_LEVELS and by_level.max() == 1
+        restates = any(_restates(stay, values, labels) for labels in self.outcomes)
         return restates and self.refuses(column, "it restates the label")
+
+
+def _restates(stay: NDArray, values: NDArray, labels: NDArray[np.float64]) -> bool:
+    seen = pd.DataFrame({"stay": stay, "level": values, "label": labels[stay]}).dropna().drop_duplicates()
+    known = seen.drop_duplicates("stay")["label"]
+    if len(known) < _MIN_STAYS or min(known.sum(), (1 - known).sum()) < _MIN_EVENTS:
+        return False
+    by_level = seen.groupby("level")["label"].nunique()
+    return len(by_level) <= _MAX_LEVELS and by_level.max() == 1

@@ -22,11 +22,12 @@ class Observation:
     def __init__(self, timeline: Timeline, stays: pd.Index, window: float, labelled: NDArray[np.bool_]) -> None:
         self.timeline, self._stays, self.window, self._labelled = timeline, stays, window, labelled
         self._ends, self._last = timeline.lengths(), np.zeros(len(stays))
+        self._onsets = np.full(len(stays), np.nan)
         self.placed = np.ones(len(stays), bool)
         if timeline.start is not None:
-            self._leave_out(timeline.unstarted, timeline.start, "with no start")
+            self._leave_out_slips(timeline.unstarted, timeline.start, "with no start")
         if timeline.end is not None:
-            self._leave_out(self._ends < 0, timeline.end, "that end before they start")
+            self._leave_out_slips(self._ends < 0, timeline.end, "that end before they start")
             require_plausible_ends(timeline.end, self._ends, stays)
 
     @property
@@ -36,7 +37,7 @@ class Observation:
         A stay with neither may be under way, so it lasts up to the last of the entries that have been timed so far.
         """
         unended = np.where(self._labelled & np.isfinite(self.window), self.window, self._last)
-        lengths = np.where(np.isnan(self._ends), unended, self._ends).clip(0, self.window)
+        lengths = np.fmin(np.where(np.isnan(self._ends), unended, self._ends), self._onsets).clip(0, self.window)
         advice = "look for a mistyped date, or keep its first years with window="
         require_plausible_lengths(lengths, np.arange(len(lengths)), self._stays, advice)
         return lengths
@@ -46,6 +47,19 @@ class Observation:
         """The last hour at which each stay is known to go on; NaN if it is known to end inside the window."""
         ended = np.where(self._ends < self.window - TOLERANCE, np.nan, self._ends)
         return np.where(self.placed, np.where(np.isnan(self._ends), self._last, ended), np.nan)
+
+    @property
+    def follow_up(self) -> NDArray[np.float64]:
+        """The hour up to which an event would have been seen, whatever the window."""
+        return np.where(np.isnan(self._ends), self._last, self._ends)
+
+    def stop_at(self, onsets: NDArray[np.float64], last_rows: NDArray[np.float64]) -> None:
+        """Observe no stay past its onset. One with no end lasts up to that, or else at least up to its last row."""
+        self._onsets, self._last = onsets, np.fmax(self._last, np.where(np.isnan(onsets), last_rows, onsets))
+
+    def leave_out(self, stays: NDArray[np.bool_], reason: str) -> None:
+        self._note(f"stays {reason}, left out", stays & self.placed)
+        self.placed &= ~stays
 
     def measurements(self, entries: Entries, rows: Rows) -> Events:
         times, stay = self.timeline.times, rows.stay[entries.row]
@@ -83,7 +97,7 @@ class Observation:
             kept &= ~wrong
         return kept
 
-    def _leave_out(self, wrong: NDArray[np.bool_], times: Times, reason: str) -> None:
+    def _leave_out_slips(self, wrong: NDArray[np.bool_], times: Times, reason: str) -> None:
         """A few such stays are slips. If most are so, the column is not the one that was meant."""
         if wrong.mean() > 0.5:
             argument = "start" if times is self.timeline.start else "end"
@@ -91,8 +105,7 @@ class Observation:
                 f"{wrong.sum():,} of {len(wrong):,} are stays {reason}, such as {self._stays[wrong.argmax()]}; "
                 f"name the right column with {argument}="
             )
-        self._note(f"stays {reason}, left out", wrong)
-        self.placed &= ~wrong
+        self.leave_out(wrong, reason)
 
     def _note(self, reason: str, rows: NDArray[np.bool_]) -> None:
         self.timeline.times.column.reading.note(reason, np.count_nonzero(rows))

@@ -14,10 +14,12 @@ from pyro_ehr.data.landmark import OUTCOME_CLAUSE
 from pyro_ehr.data.silence import refuse_telling_silence
 from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.datasets.tables import roles
+from pyro_ehr.datasets.tables.at_risk import AtRisk, labels_beside_onsets, onset_columns
 from pyro_ehr.datasets.tables.extract import Extract, as_names
 from pyro_ehr.datasets.tables.labels import read_labels
 from pyro_ehr.datasets.tables.leaks import Screen
 from pyro_ehr.datasets.tables.observation import Observation
+from pyro_ehr.datasets.tables.onsets import OnsetReader
 from pyro_ehr.datasets.tables.reading import Reading
 from pyro_ehr.datasets.tables.splitting import split_features
 from pyro_ehr.datasets.tables.text import cell_text, key
@@ -36,6 +38,7 @@ def read_table(
     label: str | None = "label",
     *,
     labels: Any = None,
+    onsets: Mapping[str, str] | None = None,
     static: Any = None,
     treatments: Any = None,
     treatment: str | None = None,
@@ -73,6 +76,9 @@ def read_table(
         stay, time, feature, value, label: column names, in any letter case. `time` may be a date and a clock column.
             Without a column "label", or with `label=None`, the stays are unlabelled.
         labels, static, treatments: other tables, or names in this one.
+        onsets: for outcomes in time, in the place of a label: a column for each kind of event, as in
+            {"sepsis": "Sepsis time"}. It holds the event's time, empty for none, or a label that turns on at it. No row
+            from a stay's first onset on is used, `end` is the end of follow-up, and no window is needed.
         treatment, treatment_start, treatment_stop: columns of a table of treatments: what was given (by default
             "treatment" or `feature`), when (by default `time`), and until when. An empty stop means still running.
         features: the measurements to use. By default all that do not look like an outcome, an id or a covariate.
@@ -103,7 +109,9 @@ def read_table(
     spellings = [cell_text(word) for word in (missing if pd.api.types.is_list_like(missing) else [missing])]
     times_named = as_names(time)
     listed = [names for names in (features, static, treatments) if isinstance(names, str | list | tuple)]
+    onset_names = onset_columns(onsets, label, two_labels)
     in_use = [*times_named, value, start, end, treatment_start, treatment_stop, *chain(*map(as_names, listed))]
+    in_use += onset_names.values()
     reading = Reading(
         encoding=encoding,
         missing=spellings,
@@ -120,7 +128,7 @@ def read_table(
     )
     extract = Extract(events, stay, time, treatment_start, patient, sheet, reading)
     split_features(extract, feature, value, pairs or {}, as_names(by_unit))
-    rows, stays = extract.events, extract.events.stays
+    stays = extract.events.stays
     label_names = extract.names_or_table("labels", labels)
     static_names = extract.names_or_table("static", static)
     treatment_names = extract.names_or_table("treatments", treatments)
@@ -131,7 +139,16 @@ def read_table(
     starts, ends = roles.stay_times(extract, start, "start"), roles.stay_times(extract, end, "end")
     times = extract.times("events")
     patients = roles.patients(extract, patient)
-    labelled = roles.label_column(extract, label, label_names)
+    at_risk = None
+    if onset_names:
+        if label_names:
+            raise labels_beside_onsets("labels")
+        whole = Timeline(times, extract.events, np.arange(len(times.values)), starts, ends)
+        reader = OnsetReader(extract, whole, roles.long_columns(extract, feature, value), label_values)
+        at_risk = AtRisk(reader, onset_names)
+        at_risk.cut_tables()
+    rows, times = extract.events, extract.times("events")
+    labelled = None if at_risk else roles.label_column(extract, label, label_names)
     outcomes = np.full(len(stays), np.nan) if labelled is None else read_labels(*labelled, label_values, two_labels)
     if window is None and not np.isnan(outcomes).all():
         raise SettingError(
@@ -140,7 +157,12 @@ def read_table(
         )
 
     label_name = labelled[1].name if labelled else None
-    screen = Screen(outcomes, as_names(keep), as_names(drop), label_name)
+    screen = Screen(
+        at_risk.outcomes if at_risk else [outcomes],
+        as_names(keep),
+        [*as_names(drop), *onset_names.values()],
+        label_name,
+    )
     others = static_names + treatment_names
     long = roles.long_layout(extract, feature, value, others + (features or []))
     static_cells = roles.named_cells(extract, long, static_names, "static")
@@ -150,6 +172,8 @@ def read_table(
 
     timeline = Timeline(times, rows, measured.row, starts, ends)
     observation = Observation(timeline, stays, span, ~np.isnan(outcomes))
+    if at_risk:
+        at_risk.limit(observation, static_in_events=bool(static_names))
     measurements = observation.measurements(measured, rows)
     if not len(measurements):
         counts = "; ".join(f"{reason}: {count:,}" for reason, count in reading.notes.items() if count)
@@ -180,7 +204,8 @@ def read_table(
         origin=timeline.origin,
     )
     cohort = replace(cohort, episodes=episodes)
-    return cohort if observation.placed.all() else cohort.select(observation.placed)
+    cohort = cohort if observation.placed.all() else cohort.select(observation.placed)
+    return at_risk.timed(cohort, observation) if at_risk else cohort
 
 
 def _population(outcomes: NDArray[np.float64], label_name: str | None, starts: Times | None, times: Times) -> str:

@@ -39,7 +39,7 @@ def label_column(extract: Extract, label: str | None, listed: Sequence[str]) -> 
 def stay_times(extract: Extract, name: str | None, argument: str) -> Times | None:
     if name is None or (found := extract.locate(name, argument)) is None:
         return None
-    return extract.read_times(*found).per_stay(found[0])
+    return extract.read_times(*found).per_stay(found[0], "stay= must name a column whose id is new for each admission")
 
 
 def patients(extract: Extract, name: str | None) -> NDArray[np.object_] | None:
@@ -60,12 +60,19 @@ def patients(extract: Extract, name: str | None) -> NDArray[np.object_] | None:
     return np.array([*ids, None], object)[np.nan_to_num(chosen, nan=-1).astype(int)]
 
 
+def long_columns(extract: Extract, feature: str, value: str) -> tuple[Column, Column] | None:
+    """None if the table is wide."""
+    if not extract.is_long(feature, value):
+        return None
+    return extract.claim(extract.events, feature, "feature"), extract.claim(extract.events, value, "value")
+
+
 def long_layout(extract: Extract, feature: str, value: str, listed: Sequence[str]) -> Long | None:
     """None if the table is wide."""
     events = extract.events
-    if not extract.is_long(feature, value):
+    if (columns := long_columns(extract, feature, value)) is None:
         return None
-    long = Long(extract.claim(events, feature, "feature"), extract.claim(events, value, "value"), listed)
+    long = Long(*columns, listed)
     if (units := unit_column(events.table)) and not match(units.name, listed):
         extract.claim(events, units.name, "by_unit")
     return long

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -33,6 +33,13 @@ class Rows:
     stays: pd.Index
     stay: NDArray[np.int32]
     opening: NDArray[np.bool_] | None = None
+
+    def take(self, rows: NDArray[np.intp]) -> "Rows":
+        table = self.table.take(rows)
+        opening = None if self.opening is None else self.opening[rows]
+        return replace(
+            self, table=table, ids=table.require(self.ids.name, "stay"), stay=self.stay[rows], opening=opening
+        )
 
     def per_stay(self, column: Column, values: NDArray[np.float64], advice: str) -> NDArray[np.float64]:
         """The one value, given by row, that each stay has; NaN if it has none."""
@@ -91,9 +98,7 @@ def identify(table: Table, stay: str, role: str, patient: str | None, known: pd.
         positions, orphans, opening = np.where(merged, positions[above], positions), orphans & ~merged, named
     note(f"rows with no stay id in {role}", orphans.sum())
     note(f"rows for unknown stays in {role}", (named & (positions < 0)).sum())
-    kept = np.flatnonzero(positions >= 0)
-    table = table.take(kept)
-    return Rows(table, table.require(stay, "stay"), stays, positions[kept], None if opening is None else opening[kept])
+    return Rows(table, column, stays, positions, opening).take(np.flatnonzero(positions >= 0))
 
 
 def id_texts(column: Column) -> list[str]:

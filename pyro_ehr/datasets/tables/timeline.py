@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
@@ -42,8 +43,11 @@ class Times:
     def has_clock(self) -> bool:
         return self.bare is not None and not (self.bare | np.isnan(self.values)).all()
 
-    def per_stay(self, rows: Rows) -> "Times":
-        values = rows.per_stay(self.column, self.values, "stay= must name a column whose id is new for each admission")
+    def take(self, rows: NDArray[np.intp]) -> "Times":
+        return replace(self, values=self.values[rows], bare=None if self.bare is None else self.bare[rows])
+
+    def per_stay(self, rows: Rows, advice: str) -> "Times":
+        values = rows.per_stay(self.column, self.values, advice)
         bare = None if self.bare is None else np.bincount(rows.stay[self.bare], minlength=len(values)) > 0
         return replace(self, values=values, bare=bare)
 
@@ -127,6 +131,18 @@ class Timeline:
         _require_one_clock(times, anchor)
         return (self._moments(times)[rows] - self.date_zero[stay]) / 3600
 
+    def earliest_hours(self, times: Times, stay: NDArray) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """The hours from which rows may come after these times, and whether each is the start of a bare date.
+
+        If the rows have only dates, those of the same day may be later than any time of day.
+        """
+        if times.bare is None:
+            return self.hours(times, stay), np.zeros(len(stay), bool)
+        daily = self.times.dated and not (self.times.has_clock or (self.start is not None and self.start.has_clock))
+        coarsened = daily and times.has_clock
+        exact = replace(times, values=_day_starts(times) if coarsened else times.values, bare=np.zeros(len(stay), bool))
+        return self.hours(exact, stay), (times.bare & (not daily)) | coarsened
+
     def lengths(self) -> NDArray[np.float64]:
         """Hours from start to end by stay; NaN where no end is known."""
         stays = np.arange(len(self.hour_zero))
@@ -138,6 +154,15 @@ class Timeline:
             return times.values
         timed = any(other is not None and other.has_clock for other in (times, self.start, self.times))
         return times.values + DAY * (times.bare & timed)
+
+
+def _day_starts(times: Times) -> NDArray[np.float64]:
+    zone, known = times.column.reading.time_zone or "UTC", ~np.isnan(times.values)
+    moments = pd.DatetimeIndex(np.floor(times.values[known]).astype(np.int64).astype("datetime64[s]"), tz="UTC")
+    days = moments.tz_convert(zone).tz_localize(None).normalize()
+    starts = times.values.copy()
+    starts[known] = days.tz_localize(zone, ambiguous=np.ones(len(days), bool), nonexistent="shift_forward").asi8
+    return starts
 
 
 def _require_one_clock(times: Times, other: Times) -> None:

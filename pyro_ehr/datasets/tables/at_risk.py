@@ -15,6 +15,7 @@ from pyro_ehr.errors import DataError, SettingError
 
 # If none of this many onsets lies inside its stay, they are on another clock.
 _MIN_LATE = 5
+_UNDER_WAY_SHARE = 0.2
 
 
 def onset_columns(onsets: Any, label: str | None, two_labels: str | None) -> dict[str, str]:
@@ -38,7 +39,7 @@ class AtRisk:
     def __init__(self, reader: OnsetReader, columns: Mapping[str, str]) -> None:
         self._reader, self._columns, self._note = reader, columns, reader.extract.reading.note
         timeline, events = reader.timeline, reader.extract.events
-        found = [reader.read(kind, name) for kind, name in columns.items()]
+        found = [reader.read(name) for name in columns.values()]
         hours, bare = np.array([part.hours for part in found]), np.array([part.bare for part in found])
         self._note("onsets known only by their day, taken as its start", (bare & ~np.isnan(hours)).sum())
         # On a day that has an onset with no time of day, nothing says which came first.
@@ -98,7 +99,9 @@ class AtRisk:
         stays, end = self._reader.extract.events.stays, self._reader.timeline.end
         eventless = np.isnan(self._first)
         unended, beyond = np.isnan(ends) & eventless, self._first > self._last_row + TOLERANCE
-        if beyond.any() and 2 * unended.sum() > eventless.sum():
+        # Where discharge is an event, the few stays that are under way are all that have neither an event nor an end.
+        few = end is not None and unended.mean() <= _UNDER_WAY_SHARE
+        if beyond.any() and 2 * unended.sum() > eventless.sum() and not few:
             advice = f"fill in their {end.column.name!r}, which end= names" if end else "name that column with end="
             raise DataError(
                 f"the onset comes after the last row in {beyond.sum():,} of {len(stays):,} stays, such as "

@@ -27,9 +27,7 @@ _PLACEHOLDER_SHARE = 0.25
 
 
 class NoSuchOnsetsError(DataError):
-    """No table has the column of this `kind` of event, as in a file of new stays."""
-
-    kind: str
+    """No table has a column that `onsets=` names, as is usual in a file of new stays."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +52,9 @@ class OnsetReader:
     long: tuple[Column, Column] | None
     label_values: Mapping[Any, int | None] | None
 
-    def read(self, kind: str, name: str) -> Onsets:
+    def read(self, name: str) -> Onsets:
         """Every table that has the column is read, so that two versions cannot pass unseen."""
-        found = [(self._onsets(role, column), column) for role, column in self._columns(kind, name)]
+        found = [(self._onsets(role, column), column) for role, column in self._columns(name)]
         first = found[0][0]
         for other, column in found[1:]:
             if (differ := ~np.isclose(first.hours, other.hours, 0, TOLERANCE, equal_nan=True)).any():
@@ -71,7 +69,7 @@ class OnsetReader:
         names = self.long[0]
         return np.array([bool(match(names.reading.renamed(text), [name])) for text in names.texts], bool)[names.codes]
 
-    def _columns(self, kind: str, name: str) -> list[tuple[str, Column]]:
+    def _columns(self, name: str) -> list[tuple[str, Column]]:
         extract, found = self.extract, []
         for role, rows in extract.tables.items():
             if role != "treatments" and (column := rows.table.find(name)):
@@ -85,9 +83,7 @@ class OnsetReader:
             table = next(
                 extract.tables[role].table for role in ("labels", "static", "events") if role in extract.tables
             )
-            error = NoSuchOnsetsError(*no_such_column(table.source, name, "onsets", table.names).args)
-            error.kind = kind
-            raise error
+            raise NoSuchOnsetsError(*no_such_column(table.source, name, "onsets", table.names).args)
         return found
 
     def _onsets(self, role: str, column: Column) -> Onsets:

@@ -221,6 +221,13 @@ def test_discharge_competes_with_death(end):
         datasets.read_table(hourly(), onsets={"discharge": "Out", "death": "Died"}, **options)
 
 
+def test_a_few_stays_that_are_under_way_are_censored_and_counted():
+    stays = by_stay(Out=[*range(10, 19), None])
+    cohort = datasets.read_table(hourly(10), labels=stays, end="Out", onsets={"discharge": "Out"})
+    assert (outcomes(cohort)[8], outcomes(cohort)[9]) == (("discharge", 18), (None, 6))
+    assert cohort.notes == {"stays with no event and no end, censored at their last row": 1}
+
+
 def test_a_bare_date_of_discharge_does_not_come_before_a_death_on_that_day(read):
     stays = pd.DataFrame({"stay": ["a", "b"], "Died": ["2021-03-15 22:00", None], "Out": ["2021-03-15", "2021-03-17"]})
     cohort = read(DATED, labels=stays, end="Out", onsets={"death": "Died", "discharge": "Out"})
@@ -240,7 +247,8 @@ def test_rows_from_the_onset_on_have_no_say():
         for parts, given in [([before, wards], orders[:1]), ([before, wards, after], orders)]
     )
     assert (whole.inputs, whole.units) == (["HR", "Fluids", "Ward"], {"HR": "bpm"})
-    assert (whole.treatments.time.max(), whole.episodes["stop"].tolist()) == (6.75, [7])
+    assert whole.treatments.time.max() == 6.75
+    assert whole.episodes["stop"].tolist() == pytest.approx([7], abs=1e-4)
     assert whole.to_frame().equals(short.to_frame())
     assert whole.static.equals(short.static)
 

@@ -13,6 +13,7 @@ READERS = {
     "meds": "read_meds",
 }
 TABLE, MEDS, MIMIC = ("table",), ("meds",), ("mimic3", "mimic4")
+LANDMARKS = ("physionet2019", *MIMIC)
 LABEL_MEANINGS = {"0": 0, "1": 1, "none": None}
 
 
@@ -22,7 +23,8 @@ class Option(NamedTuple):
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    # Each --onset names one kind of event.
+    return "--onset" if name == "onsets" else "--" + name.replace("_", "-")
 
 
 def pair(text: str) -> tuple[str, str]:
@@ -30,6 +32,10 @@ def pair(text: str) -> tuple[str, str]:
     if not left or not right:
         raise ArgumentTypeError(f"{text!r} must be two names joined by '='")
     return left, right
+
+
+def _onset(text: str) -> tuple[str, str]:
+    return pair(text) if "=" in text else (text, text)
 
 
 def _label_value(text: str) -> tuple[str, int | None]:
@@ -60,6 +66,18 @@ GROUPS = {
         "value": _one("COLUMN", "the result, in a long table (default: value)"),
         "label": _one("COLUMN", "the outcome (default: label, if there is such a column)"),
         "labels": _one("FILE", "a table of stays and their outcomes, or a MEDS label table", TABLE + MEDS),
+        "onsets": _many(
+            "[NAME=]COLUMN",
+            "in the place of a label, a kind of event and its column of times, or its label that turns on",
+            type=_onset,
+        ),
+        "horizon": _one(
+            "DURATION",
+            "for events in time, how far ahead a risk looks: in training the longest (default: 24 steps or 24h), and "
+            "else one of those wanted. For a landmark task, how long after the window the outcome counts",
+            LANDMARKS,
+            action="append",
+        ),
         "static": _many("NAME", "columns or features known at admission, or one file of them"),
         "treatments": _many("NAME", "columns or features, or one file of them; for MEDS, NAME=CODE", TABLE + MEDS),
         "treatment": _one("COLUMN", "what was given, in a file of treatments (default: treatment, or as --feature)"),
@@ -98,7 +116,9 @@ GROUPS = {
     "public sources": {
         "sets": _one("LETTERS", "PhysioNet's sets, such as b or ab (default: a)", ("physionet2012", "physionet2019")),
         "task": _one("NAME", "'mortality' (the default) or 'ventilation'", ("physionet2012", *MIMIC)),
-        "horizon": _one("DURATION", "how long after the window the outcome counts", ("physionet2019", *MIMIC)),
+        "timed": Option(
+            tuple(READERS)[1:], {"action": "store_true", "help": "read the outcome as events in time, not as a label"}
+        ),
         "mimic_preset": _one("NAME", "a paper's window, step and start: 'vrnn' (the default) or 'mgp-ms'", MIMIC),
         "items": _one("FILE", "your own mapping from MIMIC's items to features", MIMIC),
         "split": _one("NAME", "a MEDS split, such as train or held_out", MEDS),
@@ -122,4 +142,4 @@ def add_data_options(parser: ArgumentParser) -> None:
     for title, options in GROUPS.items():
         group = parser.add_argument_group(title)
         for name, option in options.items():
-            group.add_argument(flag(name), default=SUPPRESS, **option.settings)
+            group.add_argument(flag(name), dest=name, default=SUPPRESS, **option.settings)

@@ -23,7 +23,9 @@ SCORES, PLOT, CHECKS = "scores.csv", "stay.png", "checks.nc"
 def run(args: Namespace) -> None:
     files = [args.out / SCORES]
     files += [args.out / model / name for model in MODEL_NAMES for name in (PLOT, CHECKS, *REPORT_FILES)]
-    training, test = datasets.simulate(args.stays, args.hours, args.seed).split(1 / 3, args.seed)
+    training, test = datasets.simulate(args.stays, args.hours, args.seed, timed=args.timed).split(1 / 3, args.seed)
+    # No stay is followed for a horizon that is as long as the records.
+    args.horizon = [args.hours // 2]
     if is_writer():
         for path in files:
             require_writable(path, args)
@@ -32,7 +34,7 @@ def run(args: Namespace) -> None:
     if not is_writer():
         return
     scores = {model: _report(posterior, test, args.out / model, args.seed) for model, posterior in posteriors.items()}
-    if test.truth is not None:
+    if test.truth is not None and "risk" in test.truth:
         best = evaluation.risk_scores(test.truth["risk"].to_series(), test, resamples=0)["estimate"]
         scores["true risk"] = best[["auroc", "auprc", "brier"]].to_dict()
     table = pd.DataFrame.from_dict(scores, orient="index").rename_axis("model")
@@ -43,7 +45,11 @@ def run(args: Namespace) -> None:
 
 
 def _report(posterior: Posterior, test: Cohort, folder: Path, seed: int) -> dict[str, float]:
-    stay = posterior.predict(test)["risk"].to_series().idxmax()
+    if test.kinds:
+        risks = posterior.trajectory(test)["risk"].sel(event=test.kinds[0]).max("time")
+    else:
+        risks = posterior.predict(test)["risk"]
+    stay = risks.to_series().idxmax()
     results = posterior.assess(test, examples=[stay], seed=seed)
     if results.examples is not None:
         figure = Figure()
@@ -53,6 +59,7 @@ def _report(posterior: Posterior, test: Cohort, folder: Path, seed: int) -> dict
             trajectory=results.trajectory,
             checks=results.checks,
             features=["HR", "MAP", "Lactate"],
+            cohort=test,
             figure=figure,
         )
         with atomic_path(folder / PLOT) as scratch:

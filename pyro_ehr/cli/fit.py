@@ -32,4 +32,8 @@ def _save(posterior: Posterior, args: Namespace) -> None:
     if is_writer():
         posterior.save(args.out)
         caveat = "" if posterior.schema.labelled else ". With no labels, it imputes and gives no risk"
+        if posterior.horizon:
+            caveat = (
+                f". It gives the risk of {' or '.join(posterior.schema.onsets)} up to {posterior.horizon:g} h ahead"
+            )
         say(f"Saved {posterior} to {args.out}{caveat}")

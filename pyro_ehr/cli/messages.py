@@ -14,6 +14,12 @@ _PHRASES = {
     "day_first=True or False": "--day-first or --no-day-first",
     "label=None": "--no-labels",
     "`cohort.with_labels(None)`": "--no-labels",
+    "`with_onsets` or `timed=True`": "--onset or --timed",
+    "`Cohort.with_onsets`": "--onset and --timed",
+    "timed=True": "--timed",
+    "`from_cohort(horizon=)`": "--horizon",
+    "`trajectory` gives": "`predict --trajectory` gives",
+    "Choose one on other stays with `alarm_threshold`": "Choose one by evaluating other stays",
     "`cohort.until`": "a shorter --window",
     "`step`": "--step",
     "`landmark`": "a landmark task",
@@ -35,7 +41,7 @@ _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LIST, _ENTRY = rf"\[(?:(?:{_TEXT}),? ?)*\]", rf"(?:{_TEXT}): (?:{_TEXT}|\d+|None)"
 _LITERAL = rf"{_TEXT}|{_LIST}|\{{{_ENTRY}(?:, {_ENTRY})*\}}|\d+"
 _METHOD = re.compile(rf"`cohort\.(drop|accept)\(({_LIST})\)`")
-_NAMES = "|".join([*OPTIONS, "step", "device"])
+_NAMES = "|".join([*OPTIONS, "step", "device", "at", "event", "silence", "threshold", "false_alarms_per_day"])
 # Quoted text is the user's own and stays as it is. So does a path such as data/split=train/.
 _ARGUMENT = re.compile(rf"(?<!\w)(?:{_TEXT})(?!\w)|(?<![\w/-])({_NAMES})=({_LITERAL})?(?![\w/]|\.\w)")
 

@@ -3,11 +3,13 @@
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Collection
 from typing import Any
 
 from pyro_ehr.cli.messages import complain
 from pyro_ehr.cli.parser import DEFAULT_MODEL
 from pyro_ehr.data import Cohort
+from pyro_ehr.data.time import to_hours
 from pyro_ehr.guides import Guide, MGPMSGuide, VRNNGuide
 from pyro_ehr.inference import Posterior, fit, load
 from pyro_ehr.models import MGPMS, VRNN, Model
@@ -33,7 +35,8 @@ def train(cohort: Cohort, args: Namespace, **changes: Any) -> Posterior:
         return {name: options[name] for name in names if name in options}
 
     model_class, guide_class = CLASSES[options.get("model", DEFAULT_MODEL)]
-    model = model_class.from_cohort(cohort, **given("preset", "step", "seed"))
+    longest = max(horizons(args, cohort.kinds) or [], default=None)
+    model = model_class.from_cohort(cohort, horizon=longest, **given("preset", "step", "seed"))
     settings = given("seed", "epochs", "batch_size", "device", "validation", "checkpoints")
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", _INTERRUPTED)
@@ -43,6 +46,11 @@ def train(cohort: Cohort, args: Namespace, **changes: Any) -> Posterior:
     if any(str(warning.message).startswith(_INTERRUPTED) for warning in caught):
         raise Unfinished(posterior)
     return posterior
+
+
+def horizons(args: Namespace, kinds: Collection[str]) -> list[float] | None:
+    """The hours of each --horizon, if it is for these `kinds` of event and not for a landmark task."""
+    return [to_hours(text, "horizon") for text in args.horizon] if kinds and "horizon" in args else None
 
 
 def open_saved(args: Namespace) -> Posterior:

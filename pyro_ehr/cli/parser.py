@@ -14,6 +14,7 @@ MODEL_NAMES = ("vrnn", "mgp-ms")
 DEFAULT_MODEL = "mgp-ms"
 # Absent from the parsed arguments unless they were given.
 TRAINING_OPTIONS = ("model", "preset", "step", "epochs", "batch_size", "validation", "checkpoints")
+ALARM_OPTIONS = ("event", "false_alarms_per_day", "silence")
 BAD_USAGE = 2
 
 
@@ -58,6 +59,7 @@ def _demo(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default="demo-output", metavar="DIR", help="(default: %(default)s)")
     parser.add_argument("--stays", type=_whole(40), default=900, metavar="N", help="from 40 (default: %(default)s)")
     parser.add_argument("--hours", type=_whole(6), default=24, metavar="N", help="from 6 (default: %(default)s)")
+    parser.add_argument("--timed", action="store_true", help="simulate events in time, and warn of them")
     _add_epochs(parser)
     _add_seed(parser)
     _add_device(parser)
@@ -73,9 +75,21 @@ def _fit(parser: ArgumentParser) -> None:
 def _predict(parser: ArgumentParser) -> None:
     _add_saved_model(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .csv, or for MEDS data a .parquet")
-    parser.add_argument("--trajectory", action="store_true", help="give the risk at every step, from what came before")
+    when = parser.add_mutually_exclusive_group()
+    when.add_argument("--trajectory", action="store_true", help="give the risk at every step, from what came before")
+    when.add_argument(
+        "--at",
+        metavar="HOUR",
+        help="give each event's cumulative incidence from this hour on, or from each record's 'end'",
+    )
     _add_interval(parser)
-    _add_threshold(parser, "at which a MEDS prediction is true", 0.5)
+    parser.add_argument(
+        "--threshold",
+        type=_fraction,
+        default=0.5,
+        metavar="RISK",
+        help="at which a MEDS prediction is true (default: %(default)s)",
+    )
     _add_device(parser)
     add_data_options(parser)
 
@@ -99,10 +113,26 @@ def _evaluate(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--show-stays", nargs="+", default=[], metavar="ID", help="put these stays' records in the page"
     )
-    _add_threshold(parser, "at which a stay is flagged", 0.2)
+    level = parser.add_mutually_exclusive_group()
+    level.add_argument(
+        "--threshold",
+        type=_fraction,
+        metavar="RISK",
+        help="at which a stay is flagged (default: 0.2), or an alarm sounds",
+    )
+    level.add_argument(
+        "--false-alarms-per-day",
+        type=float,
+        default=SUPPRESS,
+        metavar="N",
+        help="for events in time: choose the threshold that keeps within this, for each patient (default: 0.5)",
+    )
     parser.add_argument(
         "--resamples", type=_whole(0), default=1000, metavar="N", help="of the bootstrap (default: %(default)s)"
     )
+    alarms = parser.add_argument_group("alarms, for events in time", argument_default=SUPPRESS)
+    alarms.add_argument("--event", metavar="NAME", help="the kind that they warn of (default: the first)")
+    alarms.add_argument("--silence", metavar="DURATION", help="after an alarm, before the next can sound (default: 4h)")
     _add_training(parser, "training, with --folds")
     add_data_options(parser)
 
@@ -140,12 +170,6 @@ def _add_device(parser: ArgumentParser) -> None:
 def _add_interval(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--interval", type=_fraction, default=0.9, metavar="SHARE", help="between low and high (default: %(default)s)"
-    )
-
-
-def _add_threshold(parser: ArgumentParser, meaning: str, default: float) -> None:
-    parser.add_argument(
-        "--threshold", type=_fraction, default=default, metavar="RISK", help=f"{meaning} (default: %(default)s)"
     )
 
 

@@ -7,24 +7,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from pyro_ehr import datasets
-from pyro_ehr.cli.data_options import OPTIONS, READERS, flag, pair
+from pyro_ehr.cli.data_options import LANDMARKS, OPTIONS, READERS, flag, pair
 from pyro_ehr.cli.matching import matched, names_in
 from pyro_ehr.cli.messages import complain, in_options, say
 from pyro_ehr.data import Cohort
+from pyro_ehr.data.events import require_unique
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.datasets.tables.extract import ROLES
+from pyro_ehr.datasets.tables.onsets import NoSuchOnsetsError
 from pyro_ehr.datasets.tables.text import match
 from pyro_ehr.errors import SettingError
 
 
 def read(args: Namespace) -> Cohort:
-    return _accepted(_read(args, _given(args)), args)
+    return _accepted(_read(args, _given(args, timed=False)), args)
 
 
 def read_for(schema: Schema, args: Namespace) -> Cohort:
     """Read stays for a saved model: over its window unless another is given, and under its names."""
-    arguments: dict[str, Any] = {"window": schema.window or "all"} | _given(args)
+    arguments: dict[str, Any] = {"window": schema.window or "all"} | _given(args, timed=bool(schema.onsets))
     if args.source == "table":
         # The leak rules had their say in training. In a short file they could take a steady vital sign for a covariate.
         arguments["keep"] = [
@@ -34,7 +38,15 @@ def read_for(schema: Schema, args: Namespace) -> Cohort:
     if args.source == "meds":
         # The commonest codes of this dataset need not be those of the training data.
         arguments.setdefault("features", sys.maxsize)
-    cohort = _read(args, arguments)
+    if args.source != "table" and schema.onsets:
+        arguments["timed"] = True
+    try:
+        cohort = _read(args, arguments)
+    except NoSuchOnsetsError:
+        if args.command != "predict":
+            raise
+        cohort = _read(args, _without_onsets(arguments))
+        cohort = cohort.noting({"stays taken as at risk throughout, as a column of --onset is not there": len(cohort)})
     # Only in the user's own tables can a name be misspelt.
     cohort = matched(cohort, schema, strict=args.source == "table" and not args.ignore_unknown)
     # It was read over the model's window, or one that the user asked for.
@@ -50,6 +62,10 @@ def read_for(schema: Schema, args: Namespace) -> Cohort:
 def announce(cohort: Cohort) -> None:
     """Show what was read, what was left out, and what was accepted."""
     labelled = f"; {cohort.labels.count():,} labelled, {cohort.labels.sum():,.0f} events" * bool(cohort.labels.count())
+    if cohort.onsets is not None:
+        counts = cohort.onsets["event"].value_counts(sort=False)
+        labelled = "; " + ", ".join(f"{kind} in {count:,}" for kind, count in counts.items())
+        labelled += f", no event seen in {len(cohort) - counts.sum():,}"
     window = f"the first {cohort.window:g} h" if cohort.window else "whole records"
     say(f"Read {len(cohort):,} stays ({window}), {len(cohort.features)} features{labelled}")
     for reason, count in cohort.notes.items():
@@ -75,18 +91,33 @@ def _read(args: Namespace, arguments: dict[str, Any]) -> Cohort:
     return cohort.with_labels(None) if args.no_labels else cohort
 
 
-def _given(args: Namespace) -> dict[str, Any]:
-    """The reader's arguments, from the options that were given."""
+def _given(args: Namespace, timed: bool) -> dict[str, Any]:
+    """The reader's arguments, from the options that were given. `timed` is whether a saved model is."""
     given = {name: value for name, value in vars(args).items() if name in OPTIONS}
     # Only the table reader takes names to leave out; `_read` drops them from the other sources' cohorts.
     if args.source != "table":
         given.pop("drop", None)
+    # The horizon of events in time is the model's, and only a landmark task's is the reader's.
+    if timed or "timed" in given or "onsets" in given:
+        given.pop("horizon", None)
+    elif "horizon" in given and args.source not in LANDMARKS:
+        raise SettingError(
+            f"--horizon does not go with --source {args.source} unless the outcome is in time; see --onset and --timed"
+        )
     for name in given:
         if args.source not in (sources := OPTIONS[name].sources):
             raise SettingError(f"{flag(name)} does not go with --source {args.source}, only with {', '.join(sources)}")
     if args.source == "table" and (args.no_labels or args.command in ("predict", "impute")):
         given = _without_labels(given)
-    return {name.removeprefix("mimic_"): _as_argument(name, value, args.source) for name, value in given.items()}
+    arguments = {name.removeprefix("mimic_"): _as_argument(name, value, args.source) for name, value in given.items()}
+    return (
+        _without_onsets(arguments) if "onsets" in given and (args.no_labels or args.command == "impute") else arguments
+    )
+
+
+def _without_onsets(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Their columns still are no inputs."""
+    return arguments | {"onsets": None, "drop": [*arguments.get("drop", ()), *arguments["onsets"].values()]}
 
 
 def _without_labels(given: dict[str, Any]) -> dict[str, Any]:
@@ -109,6 +140,11 @@ def _as_argument(name: str, value: Any, source: str) -> Any:
             return name_or_file
         case (("rename" | "pairs" | "label_values"), _):
             return dict(value)
+        case "onsets", _:
+            require_unique(pd.Index([kind for kind, _ in dict.fromkeys(value)]), "kind of event in --onset")
+            return dict(value)
+        case "horizon", [*_, last]:
+            return last
         case "sheet", _:
             return dict(map(_role_and_sheet, value))
     return value

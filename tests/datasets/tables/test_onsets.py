@@ -52,6 +52,10 @@ def test_a_time_ends_the_record_and_the_end_censors(read):
     assert cohort.notes == {"rows at or after an onset in events": 1}
 
 
+def test_a_placeholder_date_is_no_event(read):
+    assert outcomes(dated(read, "9999-12-31 00:00"))["a"] == (None, 72)
+
+
 def test_a_window_cuts_only_the_records(read):
     cohort = dated(read, "2021-03-15 20:00", window="12h")
     assert outcomes(cohort) == {"a": ("sepsis", 38), "b": (None, 72)}

@@ -18,7 +18,7 @@ _PHRASES = {
     "`Cohort.with_onsets`": "--onset and --timed",
     "timed=True": "--timed",
     "`from_cohort(horizon=)`": "--horizon",
-    "`trajectory` gives": "`predict --trajectory` gives",
+    "`trajectory`": "predict --trajectory",
     "Choose one on other stays with `alarm_threshold`": "Choose one by evaluating other stays",
     "`cohort.until`": "a shorter --window",
     "`step`": "--step",

@@ -86,7 +86,8 @@ def test_a_stay_whose_event_has_happened_has_no_risk(succeeds):
 def test_a_trajectory_has_the_steps_at_risk(succeeds):
     succeeds(f"predict model.zip new.csv {ONSETS} --trajectory --horizon 1h --horizon 3h --out out.csv")
     table = written("stay", "time", "event", "horizon")
-    assert table.reset_index().groupby("stay", sort=False)["time"].max().tolist() == np.where(KIND < 2, HOUR - 0.5, 12).tolist()
+    last_steps = table.reset_index().groupby("stay", sort=False)["time"].max()
+    assert last_steps.tolist() == np.where(KIND < 2, HOUR - 0.5, 12).tolist()
     assert_holds(table, load("model.zip").trajectory(with_onsets(), horizon=[1, 3]))
 
 

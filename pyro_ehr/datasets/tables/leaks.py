@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pyro_ehr.data.outcome_names import is_outcome
 from pyro_ehr.datasets.tables.dates import holds_dates
-from pyro_ehr.datasets.tables.names import is_identifier, is_outcome
+from pyro_ehr.datasets.tables.names import is_identifier
 from pyro_ehr.datasets.tables.table import Column
 from pyro_ehr.datasets.tables.text import key, match
 

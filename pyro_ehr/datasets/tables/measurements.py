@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pyro_ehr.data.outcome_names import words
 from pyro_ehr.datasets.tables.dates import holds_dates
 from pyro_ehr.datasets.tables.leaks import Screen
 from pyro_ehr.datasets.tables.numbers import Numbers, check_values, read_values, with_words
@@ -14,7 +15,7 @@ from pyro_ehr.datasets.tables.rows import Rows
 from pyro_ehr.datasets.tables.series import Entries, Long
 from pyro_ehr.datasets.tables.splitting import pairs_hint
 from pyro_ehr.datasets.tables.table import Column
-from pyro_ehr.datasets.tables.text import YES_NO, words
+from pyro_ehr.datasets.tables.text import YES_NO
 from pyro_ehr.datasets.tables.units import is_unit_of
 from pyro_ehr.errors import DataError
 

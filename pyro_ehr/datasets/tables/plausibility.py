@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pyro_ehr.data.outcome_names import words
 from pyro_ehr.data.time import MAX_HOURS, YEAR_HOURS
 from pyro_ehr.datasets.tables.dates import holds_dates
 from pyro_ehr.datasets.tables.rows import Rows
 from pyro_ehr.datasets.tables.table import Column
-from pyro_ehr.datasets.tables.text import match, words
+from pyro_ehr.datasets.tables.text import match
 from pyro_ehr.datasets.tables.timeline import Times
 from pyro_ehr.errors import LimitError
 

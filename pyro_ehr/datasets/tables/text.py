@@ -1,6 +1,5 @@
 """Cells and names as people type them."""
 
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -42,11 +41,6 @@ def commonest_spellings(texts: Sequence[str], counts: Iterable[int]) -> list[str
     for _, _, text in sorted((-count, text != key(text), text) for count, text in zip(counts, texts, strict=True)):
         spellings.setdefault(key(text), text)
     return [spellings[key(text)] for text in texts]
-
-
-def words(name: str) -> str:
-    """The lower-case words of a name: 'ICU_DischargeTime2' gives 'icu discharge time 2'."""
-    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
 
 
 def quoted(names: Sequence[str], most: int = 20) -> str:

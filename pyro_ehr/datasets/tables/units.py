@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pyro_ehr.data.outcome_names import words
 from pyro_ehr.data.unit_names import same_unit
 from pyro_ehr.datasets.tables.rows import Rows
 from pyro_ehr.datasets.tables.series import Entries
 from pyro_ehr.datasets.tables.table import Column, Table
-from pyro_ehr.datasets.tables.text import commonest_spellings, match, words
+from pyro_ehr.datasets.tables.text import commonest_spellings, match
 
 _UNIT = r"(units?|uom)( of measure| name| source value)?"
 _UNIT_HEADER = re.compile(rf"((reference|ref|result|value|lab|measurement) ?)?{_UNIT}")

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from pyro_ehr import datasets
-from pyro_ehr.datasets.tables.names import is_outcome
+from pyro_ehr.data.outcome_names import is_outcome
 from pyro_ehr.errors import DataError
 
 OUTCOMES = """unitdischargestatus hospitaldischargeoffset actualicumortality actualhospitallos expired_flag ICULOS

@@ -8,7 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pyro_ehr.data import Cohort
-from pyro_ehr.data.time import TOLERANCE, YEAR_HOURS
+from pyro_ehr.data.onsets import ended_at
+from pyro_ehr.data.time import TOLERANCE
 from pyro_ehr.datasets.tables.observation import Observation
 from pyro_ehr.datasets.tables.onsets import OnsetReader
 from pyro_ehr.errors import DataError, SettingError
@@ -16,7 +17,6 @@ from pyro_ehr.errors import DataError, SettingError
 # If none of this many onsets lies inside its stay, they are on another clock.
 _MIN_LATE = 5
 _UNDER_WAY_SHARE = 0.2
-_CENTURY = 100 * YEAR_HOURS
 
 
 def onset_columns(onsets: Any, label: str | None, two_labels: str | None) -> dict[str, str]:
@@ -92,10 +92,8 @@ class AtRisk:
     def timed(self, cohort: Cohort, observation: Observation) -> Cohort:
         """`cohort` holds the stays that are placed."""
         placed = observation.placed
-        # As durations, `with_onsets` does not ask again whether they are codes. None can reach the year 9999.
-        hours = self._hours[:, placed].clip(-_CENTURY, _CENTURY)
-        onsets = {kind: pd.to_timedelta(own, "h") for kind, own in zip(self._columns, hours, strict=True)}
-        return cohort.with_onsets(onsets, observation.follow_up[placed])
+        onsets = pd.DataFrame(self._hours.T[placed], cohort.stays, list(self._columns))
+        return ended_at(cohort, onsets, observation.follow_up[placed])
 
     def _check_ends(self, ends: NDArray[np.float64]) -> None:
         """To follow stays past their last row only if they have the event would overstate its risk."""

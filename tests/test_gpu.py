@@ -5,7 +5,7 @@ import pyro
 import pytest
 import torch
 import xarray as xr
-from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import Predictive, Trace_ELBO, TraceMeanField_ELBO
 from torch.testing import assert_close
 
 from pyro_ehr import datasets
@@ -162,3 +162,26 @@ def test_a_hand_written_guides_parameter_follows_the_model():
         posterior = fit(model, guide, cohort(), epochs=1, device=GPU, progress=False)
         assert pyro.param("mean").device.type == GPU
         assert np.isfinite(posterior.predict(cohort()).risk).all()
+
+
+def timed():
+    return datasets.simulate(40, 12, timed=True, censoring=0.2)
+
+
+@every_kind
+def test_events_in_time_train_by_svi_and_fit_and_give_what_the_cpu_gives(kind, tmp_path):
+    model, guide = on(GPU, kind, stays=timed())
+    batch = next(model.batches(timed()))
+    assert np.isfinite(train_by_svi(model, guide, batch)).all()
+    assert Predictive(model, guide=guide, num_samples=2)(batch)["outcome"].device.type == GPU
+
+    trained = fit(*build(kind, timed()), timed(), epochs=1, device=GPU, progress=False)
+    trained.save(tmp_path / "model")
+    opened, new = load(tmp_path / "model"), datasets.simulate(30, 12, seed=1, timed=True)
+    for ask in [
+        lambda posterior: posterior.trajectory(new, horizon="4h"),
+        lambda posterior: posterior.recalibrate(new).incidence(new, at="4h"),
+        lambda posterior: posterior.posterior_predictive(new, draws=5)["observed_data"].to_dataset(),
+        monitored,
+    ]:
+        assert_same(ask(opened), ask(trained))

@@ -1,5 +1,5 @@
-# Each target does its own set-up, in .venv. To choose the Python: make test PYTHON=python3.12
-PYTHON ?= python3
+# Each target does its own set-up, in .venv. To choose the Python: make test PYTHON=/path/to/python
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 BENCHMARK_INSTALLED := .venv/.benchmark-installed
@@ -33,6 +33,7 @@ $(INSTALLED): pyproject.toml requirements.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile -c requirements.txt -e '.[test,lint]'
 	touch $@
 
+# lifelines would take pandas back to version 2, and its Cox model needs no such thing.
 $(BENCHMARK_INSTALLED): requirements-benchmark.txt $(INSTALLED)
-	$(BIN)/pip install --quiet --no-compile -c requirements.txt -r requirements-benchmark.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps -r requirements-benchmark.txt
 	touch $@

@@ -7,7 +7,6 @@ import sys
 import tomllib
 from pathlib import Path
 
-import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -107,11 +106,9 @@ def test_importing_leaves_global_state_alone():
     assert last_line(GLOBAL_STATE, ROOT / "pyro_ehr") == []
 
 
-@pytest.mark.parametrize("python", ["3.11", "3.12"])
-def test_every_dependency_has_a_pin_that_satisfies_it(python):
+def test_every_dependency_has_a_pin_that_satisfies_it():
     def applying(lines):
-        wanted = [Requirement(line) for line in lines if not line.startswith("#")]
-        return [each for each in wanted if not each.marker or each.marker.evaluate({"python_version": python})]
+        return [Requirement(line) for line in lines if not line.startswith("#")]
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = [line for path in ROOT.glob("requirements*.txt") for line in path.read_text().splitlines()]

@@ -4,6 +4,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 BENCHMARK_INSTALLED := .venv/.benchmark-installed
 
+# Without cached bytecode, each process that a test starts would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint gpu env benchmark-env
 
 demo: env

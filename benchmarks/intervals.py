@@ -33,9 +33,7 @@ def lasso(first, hours):
     with warnings.catch_warnings(action="ignore"):
         ranked = ranks.fit_transform(tabular.summaries(first, hours))
     for strength in np.geomspace(0.02, 1, 40):
-        regression = LogisticRegression(
-            C=strength, l1_ratio=1, solver="liblinear", intercept_scaling=100, random_state=0
-        )
+        regression = LogisticRegression(alpha=1 / strength, l1_ratio=1, max_iter=1000, random_state=0)
         if np.count_nonzero(regression.fit(ranked, first.labels).coef_) >= TERMS:
             return make_pipeline(ranks, regression)
     raise SystemExit(f"the lasso never kept {TERMS} terms")

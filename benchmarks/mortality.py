@@ -19,7 +19,7 @@ DRAWS, HOURS, FOLDS = range(5), (4, 12, 24, 48), 5
 
 
 def scores(labels, risk):
-    slope = LogisticRegression(C=np.inf).fit(logit(np.asarray(risk))[:, None], labels).coef_.item()
+    slope = LogisticRegression(alpha=0).fit(logit(np.asarray(risk))[:, None], labels).coef_.item()
     return ranking(labels, risk) | {"slope": slope, "mean risk less the rate": risk.mean() - labels.mean()}
 
 

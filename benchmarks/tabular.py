@@ -58,7 +58,7 @@ def logistic_regression(seed=0):
     return make_pipeline(
         QuantileTransformer(n_quantiles=100, random_state=seed),
         SimpleImputer(keep_empty_features=True),
-        LogisticRegressionCV(Cs=np.geomspace(1e-3, 3, 8), scoring="neg_log_loss", max_iter=500),
+        LogisticRegressionCV(alphas=1 / np.geomspace(1e-3, 3, 8), scoring="neg_log_loss", max_iter=500),
     )
 
 

@@ -1,5 +1,7 @@
 """Writing files so that a crash or a full disk leaves the earlier file whole."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterator
@@ -37,7 +39,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         raise
 
 
-def write_csv(frame: "pd.DataFrame", path: PathLike) -> None:
+def write_csv(frame: pd.DataFrame, path: PathLike) -> None:
     """Write the columns, and any named index, atomically. Text that looks like a formula gets a leading apostrophe."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     safe = (frame.reset_index(named) if named else frame).rename(columns=_as_text)

@@ -126,7 +126,7 @@ class Batch(_Tensors):
         """[stay] the index of each stay's last step."""
         return self.valid.sum(-1) - 1
 
-    def step(self, step: int) -> "Batch":
+    def step(self, step: int) -> Batch:
         """One step of the grids; `rows` and `targets` stay as they are."""
         grids = {
             name: getattr(self, name)[:, step : step + 1]
@@ -134,18 +134,18 @@ class Batch(_Tensors):
         }
         return replace(self, lengths=(self.lengths > step).astype(np.int64), start=self.start + step, **grids)
 
-    def repeated(self, copies: int) -> "Batch":
+    def repeated(self, copies: int) -> Batch:
         """The grids, `static` and `lengths` of all stays, `copies` times over."""
         names = ("values", "mask", "counts", "treatments", "valid", "static")
         grids: dict[str, Any] = {name: torch.cat([getattr(self, name)] * copies) for name in names}
         return replace(self, lengths=np.tile(self.lengths, copies), **grids)
 
-    def asking(self, query: Query) -> "Batch":
+    def asking(self, query: Query) -> Batch:
         """The batch for a result rather than for training. It has no outcomes, so that none can affect it."""
         blank = torch.zeros_like
         return replace(self, query=query, labels=blank(self.labels), labelled=blank(self.labelled), onsets=None)
 
-    def hiding(self, hidden: Tensor) -> "Batch":
+    def hiding(self, hidden: Tensor) -> Batch:
         """Take the measurements under `hidden` [stay, time, feature] out of sight, and make them the targets."""
         targets = (hidden & self.mask).flatten().nonzero()[:, 0]
         mask = self.mask & ~hidden

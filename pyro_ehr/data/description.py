@@ -47,7 +47,10 @@ class Description:
         blocks = ["\n".join(self.summary + [f"Possible leak: {flag}" for flag in self.flags])]
         for rows in self._tables():
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            lines = ("  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows)
+            lines = (
+                "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:], strict=True)])
+                for name, *rest in rows
+            )
             blocks.append("\n".join(lines))
         # A name from a file must not be able to steer the terminal.
         return "".join(char if char.isprintable() or char == "\n" else "?" for char in "\n\n".join(blocks))
@@ -67,7 +70,7 @@ class Description:
         notes = pd.DataFrame({"count": self.notes}).rename_axis("note")
         for table in (self.features, self.treatments, self.static, notes):
             if len(table):
-                body = [[name, *map(_cell, table.columns, cells)] for name, *cells in table.itertuples()]
+                body = [[name, *map(_cell, table.columns, cells, strict=True)] for name, *cells in table.itertuples()]
                 yield [[str(table.index.name), *table.columns], *body]
 
 

@@ -24,7 +24,7 @@ class Events:
     value: NDArray[np.float64]
 
     @classmethod
-    def from_frame(cls, frame: pd.DataFrame, column: str, stays: pd.Index, names: Sequence[str] | None) -> "Events":
+    def from_frame(cls, frame: pd.DataFrame, column: str, stays: pd.Index, names: Sequence[str] | None) -> Events:
         """Read columns stay, time, `column` and (for measurements) value. A NaN value is no event."""
         needed = ["stay", "time", column] + ["value"] * (column == "feature")
         if absent := [name for name in needed if name not in frame.columns]:
@@ -37,13 +37,13 @@ class Events:
         return cls.checked(names, stays, stay, time, series, value)
 
     @classmethod
-    def from_grid(cls, names: Sequence[str], stays: pd.Index, times: NDArray, grid: NDArray) -> "Events":
+    def from_grid(cls, names: Sequence[str], stays: pd.Index, times: NDArray, grid: NDArray) -> Events:
         """The cells of `grid[stay, time, name]` that are not NaN."""
         stay, row, series = cells = np.nonzero(~np.isnan(grid))
         return cls.checked(names, stays, stay, times[row], series, grid[cells])
 
     @classmethod
-    def from_flags(cls, names: Sequence[str], stays: pd.Index, times: NDArray, flags: NDArray) -> "Events":
+    def from_flags(cls, names: Sequence[str], stays: pd.Index, times: NDArray, flags: NDArray) -> Events:
         """The cells of `flags[stay, time, name]` that are 1."""
         if not np.isin(np.nan_to_num(flags), (0, 1)).all():
             raise DataError("each treatment must be a 0/1 array")
@@ -52,7 +52,7 @@ class Events:
     @classmethod
     def checked(
         cls, names: Sequence[str], stays: pd.Index, stay: NDArray, time: NDArray, series: NDArray, value: NDArray
-    ) -> "Events":
+    ) -> Events:
         """Validate and sort columns that come in any order."""
         names = tuple(map(str, names))
         require_unique(pd.Index(names), "name")
@@ -73,13 +73,13 @@ class Events:
     def __len__(self) -> int:
         return len(self.stay)
 
-    def take(self, rows: NDArray) -> "Events":
+    def take(self, rows: NDArray) -> Events:
         """The events at these positions, or under this mask."""
         if rows.dtype == bool:
             return self if rows.all() else self.take(np.flatnonzero(rows))
         return Events(self.names, self.stay[rows], self.time[rows], self.series[rows], self.value[rows])
 
-    def of_stays(self, positions: NDArray[np.intp]) -> "Events":
+    def of_stays(self, positions: NDArray[np.intp]) -> Events:
         """The events of these stays, which are renumbered 0, 1, ... in the order given."""
         # In the column's own type, or NumPy would convert the whole column for each search.
         wanted = positions.astype(self.stay.dtype)
@@ -89,7 +89,7 @@ class Events:
         stay = np.repeat(np.arange(len(positions), dtype=np.int32), counts)
         return Events(self.names, stay, self.time[rows], self.series[rows], self.value[rows])
 
-    def renamed_to(self, names: Sequence[str]) -> "Events":
+    def renamed_to(self, names: Sequence[str]) -> Events:
         """Number the series as in `names`, and leave out those that it lacks."""
         if tuple(names) == self.names:
             return self

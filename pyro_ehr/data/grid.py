@@ -27,7 +27,7 @@ class Ragged:
     starts: NDArray[np.int64]
 
     @classmethod
-    def of(cls, sizes: NDArray) -> "Ragged":
+    def of(cls, sizes: NDArray) -> Ragged:
         return cls(sizes, np.cumsum(sizes) - sizes)
 
     def index(self, positions: NDArray) -> tuple[NDArray, NDArray]:
@@ -69,14 +69,15 @@ class Grid:
         if own_times:
             scaled = schema.scaling.to_model(measurements.value, measurements.series)
             order = np.lexsort((scaled, measurements.series, measurements.time, step))
-            order = order[schema.scaling.learned[measurements.series[order]]]
+            is_learned = schema.scaling.learned[measurements.series]
+            order = order[is_learned[order]]
             self._pack(step[order], measurements.series[order], measurements.time[order], scaled[order])
         else:
             cells = cells[schema.scaling.learned[cells % width]]
             self._pack(cells // width, cells % width, None, None)
 
     @classmethod
-    def of(cls, cohort: Cohort, schema: Schema, own_times: bool = False, extra_steps: int = 0) -> "Grid":
+    def of(cls, cohort: Cohort, schema: Schema, own_times: bool = False, extra_steps: int = 0) -> Grid:
         """Features are matched by name. `extra_steps` adds empty steps to each stay, for a forecast."""
         lengths = step_index(cohort.lengths, schema.step) + 1 + extra_steps
         if lengths.max() > MAX_STEPS:
@@ -93,7 +94,7 @@ class Grid:
         return grid
 
     @classmethod
-    def empty(cls, schema: Schema) -> "Grid":
+    def empty(cls, schema: Schema) -> Grid:
         """One step of one stay of which nothing is known."""
         none = Events((), np.zeros(0, np.int32), np.zeros(0), np.zeros(0, np.int32), np.zeros(0))
         static = np.zeros((1, len(schema.static_columns)), np.float32)

@@ -35,7 +35,7 @@ class Habits:
     repeats: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def learn(cls, events: Events, lengths: NDArray, step: float) -> "Habits":
+    def learn(cls, events: Events, lengths: NDArray, step: float) -> Habits:
         counts = np.bincount(events.stay, minlength=len(lengths))
         if np.count_nonzero(counts) < MIN_STAYS:
             return cls()

@@ -50,7 +50,7 @@ class Range:
     strays_above: bool = False
 
     @classmethod
-    def learn(cls, values: NDArray, stays: NDArray, patients: NDArray) -> "Range":
+    def learn(cls, values: NDArray, stays: NDArray, patients: NDArray) -> Range:
         """`stays`, which is sorted, and `patients` number the owner of each value."""
         low, high = winsor_bounds(values, patients, 0.002)
         usual = np.quantile(_one_for_each_stay(values, stays), [0.05, 0.5, 0.95]).clip(low, high)
@@ -60,7 +60,7 @@ class Range:
         return replace(known, strays_below=bool(values.min() < least), strays_above=bool(values.max() > most))
 
     @classmethod
-    def of_scale(cls, scale: Scale, patients: int) -> "Range":
+    def of_scale(cls, scale: Scale, patients: int) -> Range:
         """The nearest that a model without ranges can tell. Any series but a narrow one may have had low artefacts."""
         low, high = scale.typical_low, scale.typical_high
         usual_low, middle, usual_high = Scaling((scale,)).to_user(np.array([-2.0, 0, 2])).clip(low, high).tolist()

@@ -33,9 +33,7 @@ class Scale:
     typical_high: float = FAR
 
     @classmethod
-    def learn(
-        cls, values: NDArray, tail: float = 0.002, unskew: bool = True, patients: NDArray | None = None
-    ) -> "Scale":
+    def learn(cls, values: NDArray, tail: float = 0.002, unskew: bool = True, patients: NDArray | None = None) -> Scale:
         """Winsorise `tail` of each end and standardise. With `unskew`, a skewed series is warped first.
 
         Given the patient of each value, no single patient sets either end.

@@ -73,7 +73,7 @@ class Schema:
     onsets: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def learn(cls, cohort: Cohort, step: Duration | None = None, tail: float = 0.002, unskew: bool = True) -> "Schema":
+    def learn(cls, cohort: Cohort, step: Duration | None = None, tail: float = 0.002, unskew: bool = True) -> Schema:
         """`tail` and `unskew` are as in `Scale.learn`."""
         if not isinstance(cohort, Cohort):
             raise DataError(f"expected a Cohort, not {type(cohort).__name__}; see Cohort.from_arrays and datasets")
@@ -148,7 +148,7 @@ class Schema:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Schema":
+    def from_json(cls, saved: dict[str, Any]) -> Schema:
         typed: dict[str, Any] = {
             "features": tuple(saved["features"]),
             "treatments": tuple(saved["treatments"]),
@@ -182,7 +182,7 @@ class Schema:
     def _ranges_of(self, scales: Mapping[str, Scale]) -> dict[str, Range]:
         return {name: Range.of_scale(scale, self.stays) for name, scale in scales.items() if scale != Scale()}
 
-    def times(self, steps: int) -> NDArray[np.float64]:
+    def times(self, steps: int | np.integer) -> NDArray[np.float64]:
         """The end of each of the first `steps` steps, in hours."""
         return np.round(np.arange(1, steps + 1) * self.step, 12)
 

@@ -63,7 +63,7 @@ def to_hours(duration: Duration, name: str = "duration", *, allow_zero: bool = F
             hours = pd.Timedelta(duration) / pd.Timedelta(hours=1)
         else:
             hours = math.nan if isinstance(duration, bool) else float(duration)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         hours = parse_hours(str(duration))
     if not math.isfinite(hours) or hours < 0 or (hours == 0 and not allow_zero):
         raise SettingError(

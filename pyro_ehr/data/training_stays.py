@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import pandas as pd
@@ -13,8 +13,6 @@ from pyro_ehr.data.fingerprints import Fingerprints
 from pyro_ehr.data.giveaways import flags_of, require_no_giveaways
 from pyro_ehr.data.schema import Schema
 from pyro_ehr.errors import DataError
-
-T = TypeVar("T")
 
 
 class TrainingStays:
@@ -35,7 +33,7 @@ class TrainingStays:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TrainingStays":
+    def __deepcopy__(self, memo: dict[int, Any]) -> TrainingStays:
         twin = copy(self)
         twin.built_from, twin.trained_on = self.built_from, self.trained_on
         return twin
@@ -57,7 +55,7 @@ class TrainingStays:
             self.trained_on |= cohort.fingerprints()
             self._added.add(cohort)
 
-    def watching(self, cohort: Cohort, batches: Iterable[T]) -> Iterator[T]:
+    def watching[T](self, cohort: Cohort, batches: Iterable[T]) -> Iterator[T]:
         """Add `cohort` once one of its batches is trained on. A validation loss takes no gradient, so adds none."""
         for batch in batches:
             before = self.gradient_passes

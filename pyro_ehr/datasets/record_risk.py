@@ -1,5 +1,7 @@
 """The simulator's risk given what a record shows, which is the truth that a model's interval is for."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +20,7 @@ NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(11)
 WEIGHTS /= WEIGHTS.sum()
 
 
-def risk_given_record(cohort: Cohort) -> "xr.DataArray":
+def risk_given_record(cohort: Cohort) -> xr.DataArray:
     """Over (stay), the mean of `truth["risk"]` among simulated patients with this very record.
 
     The record is the measured values, when they were and were not taken, the treatments and the covariates. A stay
@@ -32,7 +34,7 @@ def risk_given_record(cohort: Cohort) -> "xr.DataArray":
     if cohort.truth is None or not is_whole or not {"Age", "Admission"} <= set(cohort.static):
         raise DataError("the risk given the record is known only for stays from `simulate`, with all of their inputs")
     ticks = step_index(cohort.lengths.to_numpy(), 1 / TICKS_PER_HOUR) + 1
-    mean, variance = _severity_part(*_by_tick(cohort, ticks.max()), ticks)
+    mean, variance = _severity_part(*_by_tick(cohort, int(ticks.max())), ticks)
     age, admission = (cohort.static[name].to_numpy() for name in ("Age", "Admission"))
     risk = WEIGHTS @ simulator.true_risk(mean + np.sqrt(variance) * NODES[:, None], age, admission)
     return xr.DataArray(risk, {"stay": cohort.stays}, "stay", "risk")

@@ -1,6 +1,6 @@
 """Lining risks up with the labels and patients of their stays."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.evaluation.overlap import without_seen
 
 # Matched by stay id, except for a plain array, which is in the cohort's order.
-Risk: TypeAlias = xr.Dataset | xr.DataArray | pd.Series | ArrayLike
+type Risk = xr.Dataset | xr.DataArray | pd.Series | ArrayLike
 _SCORE_BY_STEP = (
     "A stay's last step is then chosen by its event, so a score for each stay would leak. Use `horizon_scores`, "
     "`horizon_scores_by_hour`, `compare_horizon_risks`, `horizon_reliability` or `alarm_scores`"

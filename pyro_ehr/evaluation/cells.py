@@ -1,7 +1,6 @@
 """Scoring each hidden measurement against its predictive draws."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.evaluation.cases import require_fraction
 
 # The tree from `Posterior.posterior_predictive`, or the table that `cell_scores` made of it.
-Checks: TypeAlias = xr.DataTree | pd.DataFrame
+type Checks = xr.DataTree | pd.DataFrame
 
 INTERVALS = (0.5, 0.9)
 CRPS_QUANTILES = np.arange(1, 20) / 20

@@ -6,7 +6,7 @@ horizons, they lead the rows. A competing event is a control, and censoring is m
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ from pyro_ehr.evaluation.steps import Steps, require_steps
 from pyro_ehr.evaluation.targets import Target, Trajectory, one_target, stacked, targets
 from pyro_ehr.evaluation.weighted import CALIBRATION_BINS, ratio
 
-Hours: TypeAlias = Sequence[Duration | tuple[Duration, Duration]] | Literal["all"] | None
+type Hours = Sequence[Duration | tuple[Duration, Duration]] | Literal["all"] | None
 FIRST_BAND_STEPS = 3
 _ROWS = pd.Index(SCORES, name="score")
 

@@ -41,7 +41,7 @@ class Steps:
     weight: np.ndarray
 
     @classmethod
-    def of(cls, target: Target, cohort: Cohort) -> "Steps":
+    def of(cls, target: Target, cohort: Cohort) -> Steps:
         assert cohort.onsets is not None
         rows = target.risk.get_index("stay").get_indexer(cohort.stays)
         if (rows < 0).any():
@@ -68,12 +68,12 @@ class Steps:
     def __len__(self) -> int:
         return len(self.stay)
 
-    def where(self, mask: np.ndarray) -> "Steps":
+    def where(self, mask: np.ndarray) -> Steps:
         present = np.bincount(self.stay[mask], minlength=len(self.patients)) > 0
         columns = {name: getattr(self, name)[mask] for name in _BY_STEP}
         return replace(self, patients=self.patients[present], stay=(present.cumsum() - 1)[self.stay[mask]], **columns)
 
-    def scorable(self) -> "Steps":
+    def scorable(self) -> Steps:
         """Without the hours from which hardly anyone is followed through the horizon."""
         return self.where(~np.isnan(self.weight))
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from pyro_ehr.data.time import Duration, to_hours
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.evaluation.cases import require_cohort
 
-Trajectory: TypeAlias = xr.Dataset | xr.DataArray
+type Trajectory = xr.Dataset | xr.DataArray
 LEVELS = ("event", "horizon")
 
 

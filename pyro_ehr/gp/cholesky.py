@@ -1,5 +1,7 @@
 """The exact solver for any kernel, cubic in a stay's measurements."""
 
+from __future__ import annotations
+
 import math
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -27,7 +29,7 @@ class CholeskySolver(Solver):
     So with V = L^-1 C' and e = L^-1 y, the mean at t given the data up to t is V[:n_t, t]' e[:n_t].
     """
 
-    def __init__(self, gp: "MultitaskGP", batch: Batch) -> None:
+    def __init__(self, gp: MultitaskGP, batch: Batch) -> None:
         super().__init__(gp, batch)
         self.in_features, times = gp.feature_covariances(), self.rows.gap
         sizes, budget = self.rows.sizes.clip(min=1), GROUP_ENTRIES["cpu" if times.is_cpu else "other"]
@@ -46,7 +48,7 @@ class CholeskySolver(Solver):
         return torch.stack([kernel(times).to_dense() for kernel in self.gp.time_kernels], 1)
 
     @cached_property
-    def groups(self) -> list["_Group"]:
+    def groups(self) -> list[_Group]:
         rows = self.rows
         parts = self.in_time.to(self.value.dtype), rows.cell, self.feature, self.present, self.noise, rows.last
         return [

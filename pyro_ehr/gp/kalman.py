@@ -1,5 +1,7 @@
 """The exact solver for Matern kernels, linear in time."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from functools import cached_property
@@ -40,7 +42,7 @@ class KalmanSolver(Solver):
     values, so one pass serves the data and every draw. With `past` the filter goes on from an earlier batch.
     """
 
-    def __init__(self, gp: "MultitaskGP", batch: Batch, past: Filtered | None = None) -> None:
+    def __init__(self, gp: MultitaskGP, batch: Batch, past: Filtered | None = None) -> None:
         super().__init__(gp, batch)
         self.past, self.orders = past, [state_space.order(kernel) for kernel in gp.time_kernels]
         self.blocks, self.is_diagonal = sum(self.orders), max(self.orders) == 1

@@ -19,7 +19,7 @@ class Marginal(dist.TorchDistribution):
         self.solver, shape = solver, solver.batch.values.shape
         super().__init__(torch.Size(batch_shape or shape[:1]), shape[1:], validate_args=False)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Marginal":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Marginal:  # type: ignore[override]
         return Marginal(self.solver, batch_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:

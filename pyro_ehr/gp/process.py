@@ -87,7 +87,7 @@ class MultitaskGP(gpytorch.Module):
         if self.is_markov:
             return KalmanSolver(self, batch, past)
         # The solver factors one matrix over the measurements and one over the rows, of which each step has one or more.
-        size, rows = batch.rows.sizes.max(), batch.rows.cell.shape[1]
+        size, rows = int(batch.rows.sizes.max()), batch.rows.cell.shape[1]
         if max(size, rows) > MAX_FACTORED or size * rows * self.features > MAX_CROSS_ENTRIES:
             raise LimitError(
                 f"a stay of {size:,} measurements over {batch.steps:,} steps is too large for a kernel that is not "

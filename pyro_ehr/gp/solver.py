@@ -1,5 +1,7 @@
 """What both solvers offer: the GP conditioned on a batch of stays."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +27,7 @@ class Solver(ABC):
     Empty and hidden slots get an identity row in K and a zero residual, so they change nothing.
     """
 
-    def __init__(self, gp: "MultitaskGP", batch: Batch) -> None:
+    def __init__(self, gp: MultitaskGP, batch: Batch) -> None:
         self.gp, self.batch, self.rows = gp, batch, batch.rows
         # All [stay, row, slot].
         self._cell = self.rows.cell.clamp(min=0)
@@ -39,7 +41,7 @@ class Solver(ABC):
         """What lets a later batch go on from this one, if the solver has such a thing."""
         return None
 
-    def given(self, values: Tensor) -> "Solver":
+    def given(self, values: Tensor) -> Solver:
         """The GP conditioned on `values` [stay, time, feature] in the place of the batch's."""
         if values is self.batch.values:
             return self

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from gpytorch.kernels import Kernel
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 from torch import Tensor
@@ -25,7 +26,8 @@ def match_moments(gp: MultitaskGP, batch: Batch, step: float) -> None:
     variogram = lags * step, counts, np.stack(squares) / np.maximum(counts, 1) / 2
 
     # The terms of a sum start spread over all scales. One alone could start too far off for a short fit to mend.
-    if len(gp.time_kernels) == 1 and (kernel := gp.time_kernels[0]).has_lengthscale and counts.any():
+    kernel: Kernel = gp.time_kernels[0]
+    if len(gp.time_kernels) == 1 and kernel.has_lengthscale and counts.any():
         misfits = {}
         for scale in np.geomspace(step, 4 * step * batch.steps, 16).tolist():
             kernel.lengthscale = scale

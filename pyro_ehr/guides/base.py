@@ -16,7 +16,7 @@ from pyro_ehr.models.parameters import register
 from pyro_ehr.models.sites import unchecked_normal
 from pyro_ehr.runtime import HOST, seeded
 
-GUIDES: dict[str, type["Guide"]] = {}
+GUIDES: dict[str, type[Guide]] = {}
 
 
 class Guide(nn.Module):

@@ -29,10 +29,10 @@ class Cases(NamedTuple):
     baseline: NDArray
 
     @classmethod
-    def of(cls, labels: NDArray, weight: float = 1.0) -> "Cases":
+    def of(cls, labels: NDArray, weight: float = 1.0) -> Cases:
         return cls(labels, np.full(len(labels), weight), np.zeros(len(labels)))
 
-    def take(self, chosen: NDArray) -> "Cases":
+    def take(self, chosen: NDArray) -> Cases:
         return Cases(*(part[chosen] for part in self))
 
 
@@ -84,7 +84,7 @@ class Calibration:
         return drawn
 
     @classmethod
-    def learn(cls, log_odds: NDArray, cases: Cases, prior: NDArray = FOR_NEW_STAYS) -> "Calibration":
+    def learn(cls, log_odds: NDArray, cases: Cases, prior: NDArray = FOR_NEW_STAYS) -> Calibration:
         """The most probable map."""
         return _most_probable(log_odds, cases, prior)[0]
 

@@ -40,7 +40,8 @@ def scores(
         failed_at = failed_at.cpu().numpy()
         direct = (counts <= FEW_CELLS) & ((failed_at == 0) | (failed_at > counts))
         drawn = factor @ _standard_normal(generators, direct, (padded.shape[1], draws)).to(factor)
-        result[direct[stay]] = drawn[stay[direct[stay]], rank[direct[stay]]]
+        cells = direct[stay]
+        result[cells] = drawn[stay[cells], rank[cells]]
     if len(rest := torch.from_numpy(np.flatnonzero(~direct[stay])).to(result.device)):
         rows, columns = gp.noise_shape(batch)
         for number, block in enumerate(result.split(PATHS_AT_ONCE, 1)):

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,8 +13,6 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class Team:
         for tensor in [*module.buffers(), *(module.parameters() if parameters else ())] if self.size > 1 else ():
             dist.broadcast(tensor.detach(), 0)
 
-    def from_first(self, value: T) -> T:
+    def from_first[T](self, value: T) -> T:
         """The first process's `value`, for machines that share no disk."""
         values = [value]
         if self.size > 1:
@@ -79,7 +76,7 @@ def team_on(device: torch.device) -> Team:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     if dist.is_available() and dist.is_initialized():
         return Team(device, dist.get_rank(), dist.get_world_size())
     return Team(device)

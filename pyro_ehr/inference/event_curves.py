@@ -35,7 +35,7 @@ def check_onsets(
         events[: batch.steps] += happened.sum(0)
         for guided, count in counts.items():
             scores = incidence.score_draws(pair, batch, guided)[0]
-            chosen = np.resize(np.random.default_rng(seed).permutation(scores.shape[2]), count)
+            chosen = np.resize(np.random.default_rng(seed).permutation(scores.shape[2]), count).tolist()
             next_step = (scores[..., 0, :] + scores[..., 1, :] * hazard.distances[0])[:, :, chosen]
             baseline, log_odds = hazard.baseline_at(every)[:, 0].cpu().numpy(), []
             for kind, name in enumerate(grid.schema.onsets):

@@ -74,7 +74,7 @@ class Experts:
         """Returns the loss for each stay."""
         self._evidence = None
         stays = sum(map(len, self.grids)) if self.pair.core.hazard else len(self.evidence.stays)
-        return sum(map(laplace.fit, self.additives, self.evidence.rows)) / stays
+        return sum(map(laplace.fit, self.additives, self.evidence.rows, strict=True)) / stays
 
     @property
     def evidence(self) -> Labels | Origins:

@@ -160,7 +160,7 @@ class Monitor:
             scratch.write_text(json.dumps(saved))
 
     @classmethod
-    def restore(cls, pair: Snapshot, calibrations: Mapping[str, Calibration], path: PathLike) -> "Monitor":
+    def restore(cls, pair: Snapshot, calibrations: Mapping[str, Calibration], path: PathLike) -> Monitor:
         try:
             saved = json.loads(Path(path).read_bytes())
             require_known_format(path, saved["format"], FORMAT)

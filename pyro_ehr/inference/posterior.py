@@ -62,7 +62,7 @@ class Posterior:
         schema = self.schema
         return f"Posterior({type(self._pair.core).__name__}, {len(schema.features)} features, step {schema.step:g} h)"
 
-    def __copy__(self) -> "Posterior":
+    def __copy__(self) -> Posterior:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
@@ -312,14 +312,14 @@ class Posterior:
         """Go on from `Monitor.save`."""
         return Monitor.restore(self._pair, self.calibrations, path)
 
-    def recalibrate(self, validation: Cohort) -> "Posterior":
+    def recalibrate(self, validation: Cohort) -> Posterior:
         """A posterior whose risks are recalibrated on labelled stays that the model was not trained on."""
         validation, _, seen = self._conformed(validation)
         require_both_outcomes(validation)
         require_unseen(seen[validation.strata.notna()], "validation")
         return self.calibrated_on(validation)
 
-    def calibrated_on(self, validation: Cohort) -> "Posterior":
+    def calibrated_on(self, validation: Cohort) -> Posterior:
         """`recalibrate` without its checks, for conformed stays that `fit` has held out."""
         grid = self._pair.core.grid(validation.select(validation.strata.notna()))
         recalibrated = copy(self)

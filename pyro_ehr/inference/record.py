@@ -93,7 +93,7 @@ class Record:
             raise DataError(f"nothing was entered at hour {hours:g}; the latest entry is at hour {self.time:g}")
         return kept
 
-    def replacing(self, step: int, entries: Entries) -> "Record":
+    def replacing(self, step: int, entries: Entries) -> Record:
         """A record with these entries in that step."""
         twin = copy(self)
         switches = [(hours, name, on) for (kind, hours, name), on in entries.items() if kind == Kind.SWITCHED]
@@ -148,7 +148,7 @@ def _with(by_step: dict[int, Any], step: int, content: Any) -> dict[int, Any]:
 def _number(name: str, value: Any) -> float:
     try:
         number = math.nan if value is None or value is pd.NA else float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise DataError(f"{name!r} is {value!r}, which is not a number") from None
     if math.isinf(number):
         raise DataError(f"{name!r} is infinite; use None for a missing value")

@@ -87,8 +87,9 @@ def curves(
     for name in ("risk", "low", "high"):
         result[name].values[ended] = np.nan
     ended &= ~_event_has_happened(stays.cohort)
-    result["caution"].values[ended] = f"the record ends before hour {at or 0:g}"
-    return result
+    return result.assign(
+        caution=("stay", np.where(ended, f"the record ends before hour {at or 0:g}", result["caution"]))
+    )
 
 
 def every_horizon(model: Model) -> NDArray[np.float64]:

@@ -107,7 +107,7 @@ def _open(path: PathLike) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
             config = json.loads(archive.read(CONFIG))
             require_known_format(path, config["format"], FORMAT)
             members, checksum = {name: archive.read(name) for name in (CONFIG, WEIGHTS)}, archive.read(CHECKSUM)
-    except (ModelFileError, FileNotFoundError, PermissionError):
+    except ModelFileError, FileNotFoundError, PermissionError:
         raise
     except (zipfile.BadZipFile, zlib.error, KeyError, TypeError, ValueError, EOFError, OSError, RuntimeError) as error:
         raise ModelFileError(f"{path} is not a saved model, or is cut off or damaged ({error})") from error

@@ -40,7 +40,7 @@ from pyro_ehr.nn.summaries import Inputs, Summaries
 from pyro_ehr.outcomes import Binary, Hazard
 from pyro_ehr.runtime import HOST, seeded
 
-MODELS: dict[str, type["Model"]] = {}
+MODELS: dict[str, type[Model]] = {}
 
 
 def registered_name(cls: type) -> str:

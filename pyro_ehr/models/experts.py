@@ -29,12 +29,12 @@ class Risk(NamedTuple):
     log_odds: Tensor
     onsets: Onsets | None = None
 
-    def over_first_axis(self) -> "Risk":
+    def over_first_axis(self) -> Risk:
         """The Monte Carlo mean."""
         onsets = self.onsets and self.onsets.over_first_axis()
         return Risk(self.log_factor if onsets else self.log_factor.mean(0), self.log_odds.mean(0), onsets)
 
-    def beside(self, other: "Risk | None") -> "Risk":
+    def beside(self, other: Risk | None) -> Risk:
         """The rows of both. Each expert has a likelihood of its own, so none can lean on another."""
         if other is None:
             return self

@@ -73,7 +73,7 @@ class InformedNormal(dist.TorchDistribution):
     def mean(self) -> Tensor:
         return self.precision.colour(self.whitened_mean)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "InformedNormal":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> InformedNormal:  # type: ignore[override]
         return InformedNormal(self.whitened_mean, self.precision, batch_shape)
 
     def from_noise(self, noise: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class PerStay(dist.MaskedDistribution):
 
     support = _OfThisBatch()
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "PerStay":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> PerStay:  # type: ignore[override]
         return self if tuple(batch_shape) == self.batch_shape else super().expand(batch_shape)
 
 

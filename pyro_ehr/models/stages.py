@@ -1,5 +1,7 @@
 """A model's plan for `fit`: which terms of its objective to train when, and how."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
@@ -71,7 +73,7 @@ def risk_stage(schema: Schema, terms: frozenset[str], epochs: int, rate: float) 
     return Stage("risk", terms, frozenset({"outcome"}), epochs, batch_size, adam(rate), max_norm=5.0, main=True)
 
 
-def emission_stages(model: "Model", frozen: tuple[nn.Module, ...]) -> list[Stage]:
+def emission_stages(model: Model, frozen: tuple[nn.Module, ...]) -> list[Stage]:
     """One stage, or none for an emission that has nothing to learn."""
     if not model.learns_emission:
         return []
@@ -99,7 +101,7 @@ def emission_stages(model: "Model", frozen: tuple[nn.Module, ...]) -> list[Stage
     return [stage]
 
 
-def all_then_emission(model: "Model") -> list[Stage]:
+def all_then_emission(model: Model) -> list[Stage]:
     """Every term but the emission's together, and then the emission on the frozen rest."""
     terms = frozenset(model.weights) - {"emission"}
     stage = replace(risk_stage(model.schema, terms, epochs=10, rate=3e-3), hide_rate=model.settings.hide_rate)
@@ -110,7 +112,7 @@ def all_then_emission(model: "Model") -> list[Stage]:
     return [first, *(replace(later, main=False, epochs=8) for later in emission)]
 
 
-def of_vrnn(model: "VRNN") -> list[Stage]:
+def of_vrnn(model: VRNN) -> list[Stage]:
     stage, *emission = all_then_emission(model)
     stage = replace(stage, name="vrnn", judged_by=frozenset({"outcome" if model.predicts_risk else "imputation"}))
     if model.settings.recipe == "paper":
@@ -119,7 +121,7 @@ def of_vrnn(model: "VRNN") -> list[Stage]:
     return [stage, *emission]
 
 
-def of_mgp_ms(model: "MGPMS") -> list[Stage]:
+def of_mgp_ms(model: MGPMS) -> list[Stage]:
     """The GP first, and then the emission and the head on its cached output; or, if `joint`, GP and head together."""
     schema, terms = model.schema, frozenset({"measurements"})
     # The filter's memory for the gradient grows with the steps and the square of its state.
@@ -141,7 +143,7 @@ def of_mgp_ms(model: "MGPMS") -> list[Stage]:
     return [gp, *emission, replace(risk, frozen=(model.gp,), reuse=1_000_000)]
 
 
-def offset_stage(model: "Model", risk: Stage) -> Stage:
+def offset_stage(model: Model, risk: Stage) -> Stage:
     """About a hundred large steps for a user's offset, so that the experts cannot take over what it is there for."""
     stays = min(model.schema.stays, 12_800)
     epochs = max(1, round(100 / -(-stays // 128)))

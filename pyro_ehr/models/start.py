@@ -1,5 +1,7 @@
 """What a model takes from the training stays before it trains: its horizon, and starting values from a sample."""
 
+from __future__ import annotations
+
 import math
 from typing import TYPE_CHECKING
 
@@ -42,7 +44,7 @@ def sample_of(cohort: Cohort, steps: int) -> Cohort:
     return cohort.select(np.random.default_rng(0).permutation(by_id)[: max(1, SAMPLE_STEPS // steps)])
 
 
-def start_summaries(model: "Model", summaries: Summaries, sample: Grid) -> None:
+def start_summaries(model: Model, summaries: Summaries, sample: Grid) -> None:
     """Standardise the summaries, and give the additive expert its ramps and a first posterior precision."""
     # A few steps of many stays say more than all steps of a few.
     chosen = torch.from_numpy(np.random.default_rng(0).integers(sample.lengths[:, None], size=(len(sample), 6)))

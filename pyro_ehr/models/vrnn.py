@@ -171,7 +171,7 @@ class VRNN(Model):
         parts = x, 1 - m, trust, self.cell.prepare(known), self.value_features(x).tanh()
         by_step = [part.unflatten(1, (batch.steps, -1)).unbind(1) for part in parts]
         alive = alive_by_step(batch) if training and settings.batch_norm else [None] * batch.steps
-        return Record(values, seen, age, inputs, list(map(Given, *by_step, alive)))
+        return Record(values, seen, age, inputs, list(map(Given, *by_step, alive, strict=True)))
 
     def unroll(self, batch: Batch) -> Run:
         """A run from h_0 = 0, or from the batch's state."""

@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     context: Tensor
     state: Running | None = None
 
-    def at_steps(self, steps: Tensor | None) -> "Inputs":
+    def at_steps(self, steps: Tensor | None) -> Inputs:
         series = at_steps(self.series.flatten(-2), steps).unflatten(-1, self.series.shape[-2:])
         return Inputs(series, at_steps(self.context, steps), self.state)
 

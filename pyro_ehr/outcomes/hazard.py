@@ -133,10 +133,10 @@ class Onsets(dist.TorchDistribution):
         shape = torch.broadcast_shapes(batch_shape, (*scores.shape[:-5], len(steps)))
         super().__init__(shape, torch.Size([2]), validate_args=False)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Onsets":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Onsets:  # type: ignore[override]
         return Onsets(self.hazard, self.scores, self.steps, self.weight, self.shares, batch_shape)
 
-    def over_first_axis(self) -> "Onsets":
+    def over_first_axis(self) -> Onsets:
         """The Monte Carlo mean over the scores' first axis, whose draws become experts."""
         draws, scores = len(self.scores), self.scores.movedim(0, -6).flatten(-6, -5)
         weight, shares = (torch.cat([part / draws] * draws) for part in (self.weight, self.shares))

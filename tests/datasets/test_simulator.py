@@ -39,7 +39,7 @@ def test_the_truth_covers_each_stay_and_no_more(cohort):
 
 
 def test_labels_are_drawn_from_the_stated_risk(cohort):
-    fitted = LogisticRegression(C=1e6).fit(logit(cohort.truth["risk"].values)[:, None], cohort.labels)
+    fitted = LogisticRegression(alpha=0).fit(logit(cohort.truth["risk"].values)[:, None], cohort.labels)
     assert fitted.coef_.item() == pytest.approx(1, abs=0.1)
     assert fitted.intercept_.item() == pytest.approx(0, abs=0.15)
 

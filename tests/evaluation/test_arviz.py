@@ -65,10 +65,9 @@ def test_binary_calibration(assessed):
 
 def test_summaries_are_in_the_users_units_and_ids(assessed):
     labelled = assessed.cohort.labels.dropna().index
-    risks = azs.summary(assessed.checks, var_names="risk", kind="stats_median", round_to="none")
+    risks = azs.summary(assessed.checks, var_names="risk", kind="stats", round_to="none")
     assert list(risks.index) == [f"risk[{stay}]" for stay in labelled]
-    # So small a fit has wide intervals, in which the median of 100 draws is noisy.
-    assert abs(risks["median"] - assessed.risk["risk"].sel(stay=labelled).to_numpy()).mean() < 0.04
+    assert abs(risks["mean"] - assessed.risk["risk"].sel(stay=labelled).to_numpy()).max() < 0.01
     values = azs.summary(assessed.checks, var_names="imputation", kind="stats", round_to="none")["mean"]
     assert values[(assessed.checks["observed_data"]["feature"] == "HR").to_numpy()].mean() == pytest.approx(85, abs=10)
 

@@ -42,7 +42,7 @@ def by_scikit_learn(rows, copies=1):
     label, risk, weight = rows["label"], rows["risk"], rows["weight"] * copies
     scorers = roc_auc_score, average_precision_score, brier_score_loss
     observed, expected = np.average(label, weights=weight), np.average(risk, weights=copies * np.ones(len(rows)))
-    slope = LogisticRegression(C=1e12, tol=1e-10).fit(logit(rows[["risk"]]), label, weight).coef_.item()
+    slope = LogisticRegression(alpha=0, tol=1e-10).fit(logit(rows[["risk"]]), label, weight).coef_.item()
     ranking = [scorer(label, risk, sample_weight=weight) for scorer in scorers]
     return [*ranking, observed, expected, observed / expected, slope]
 

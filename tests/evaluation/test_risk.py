@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 def reference_scores(risk, label, weight, threshold):
     flagged, log_odds, options = risk >= threshold, logit(risk), {"sample_weight": weight}
     (_, false_alarms), (_, hits) = metrics.confusion_matrix(label, flagged, **options)
-    slope = LogisticRegression(C=1e12, tol=1e-10, max_iter=1000).fit(log_odds[:, None], label, **options).coef_.item()
+    slope = LogisticRegression(alpha=0, tol=1e-10, max_iter=1000).fit(log_odds[:, None], label, **options).coef_.item()
     bins = pd.qcut(risk, 10, labels=False, duplicates="drop")
     return {
         "auroc": metrics.roc_auc_score(label, risk, **options),

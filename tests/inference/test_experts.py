@@ -122,7 +122,7 @@ def test_an_offset_that_is_not_finite_is_named():
 
     model = Broken.from_cohort(FEW, **RECURRENT)
     with pytest.raises(TrainingError, match="offset"):
-        quick_fit(model, VRNNGuide(model), FEW)
+        laplace.fit(model.additive, evidence.Labels(Pair(model, VRNNGuide(model)), [model.grid(FEW)], 0).rows[0])
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("vrnn", {}), ("vrnn", {"directions": 2}), ("mgp", {})])
@@ -248,7 +248,7 @@ def test_unusual_cohorts_and_settings_give_risks_with_intervals(kind, case, tmp_
     assert (posterior.history["stage"] == "additive").sum() == 1 + (case == "joint")
     assert 0 < posterior.model.additive.share < 1
     result = posterior.predict(cohort)
-    risk, low, high = result[["risk", "low", "high"]].to_array().to_numpy()
+    risk, low, high = result[["risk", "low", "high"]].to_dataarray().to_numpy()
     assert ((low > 0) & (low < risk) & (risk < high) & (high < 1)).all()
     posterior.save(tmp_path / "model")
     assert load(tmp_path / "model").predict(cohort).identical(result)

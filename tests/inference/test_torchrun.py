@@ -19,7 +19,8 @@ def launch(folder, name):
     )
     paths = [folder / f"{name}-{rank}.pt" for rank in (0, 1)]
     assert all(path.exists() for path in paths), run.stderr
-    assert "Warning" not in run.stderr
+    # Python itself warns that a killed process has left tqdm's lock behind.
+    assert "Warning" not in run.stderr.replace("UserWarning: resource_tracker", "")
     return run, [torch.load(path) for path in paths]
 
 

@@ -156,11 +156,15 @@ def test_a_guide_that_is_a_plain_function(kind, train):
     guide(batch_for(model))
     start = {name: value.clone() for name, value in pyro.get_param_store().items()}
     posterior = train(model, guide)
+
+    def band():
+        return anew(posterior).predict(cohort())[["risk", "low", "high"]].to_dataarray()
+
     for name in ["mean", "scale", *["gain"] * isinstance(model, VRNN)]:
         assert not torch.equal(pyro.param(name), start[name])
-        before = anew(posterior).predict(cohort())["high"]
+        before = band()
         pyro.param(name).unconstrained().data += 1
-        assert not np.allclose(anew(posterior).predict(cohort())["high"], before)
+        assert not np.allclose(band(), before)
 
 
 def test_an_autoguide_over_the_weights(train):

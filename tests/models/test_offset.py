@@ -58,11 +58,13 @@ def with_offset(kind, way, scale=1e-5, **changes):
 def test_it_shifts_the_log_odds_of_every_result(kind, way):
     plain, shifted = Posterior(*build(kind)), Posterior(*with_offset(kind, WAYS[way]))
     expected = EFFECTS.numpy()[cohort().stays % 3]
+    # Pooled experts give the risk's log odds, and a network alone its quantiles'.
+    part = "risk" if plain.model.additive else "high"
     for verb in ("predict", "trajectory"):
         before, after = (getattr(each, verb)(cohort()) for each in (plain, shifted))
-        moved = (logit(after.risk) - logit(before.risk)).T - expected
+        moved = (logit(after[part]) - logit(before[part])).T - expected
         assert abs(moved).max() < 2e-3
-    before, after = (each.monitor(stay=2).update(3, {"HR": 120}).risk for each in (plain, shifted))
+    before, after = (getattr(each.monitor(stay=2).update(3, {"HR": 120}), part) for each in (plain, shifted))
     assert logit(after) - logit(before) == pytest.approx(1.0, abs=2e-3)
 
 

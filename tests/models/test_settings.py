@@ -58,7 +58,7 @@ def test_every_setting_trains_and_is_causal(kind, changes):
 
     posterior = Posterior(model, guide)
     whole, early = (posterior.trajectory(part)[["risk", "low", "high"]] for part in (stays, stays.until(cut)))
-    np.testing.assert_allclose(whole.sel(time=early.time).to_array(), early.to_array(), atol=1e-5)
+    np.testing.assert_allclose(whole.sel(time=early.time).to_dataarray(), early.to_dataarray(), atol=1e-5)
     assert (whole.risk.std("time") > 0).all()
 
 

@@ -180,7 +180,7 @@ def _events(
             take = names.isin(codes)[code]
             given.append((stay[take], hours[take], np.full(take.sum(), number), np.ones(take.sum())))
             used = used | take
-        notes["events outside every stay's window"] += np.isfinite(time).sum() - len(np.unique(row))
+        notes["events outside every stay's window"] += int(np.isfinite(time).sum()) - len(np.unique(row))
         notes["events of a feature that have no number"] += len(np.unique(row[~used & (feature >= 0)]))
         notes["events whose code is neither a feature nor a treatment"] += len(np.unique(row[~used & (feature < 0)]))
     return (

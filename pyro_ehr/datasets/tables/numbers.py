@@ -100,9 +100,9 @@ def _marks(cells: pa.Array | pa.ChunkedArray) -> tuple[Counter[str], Counter[str
     decimal, thousands = Counter[str](), Counter[str]()
     for mark, other in (".,", ",."):
         whole = rf"[1-9][0-9]{{0,2}}(?:[{other} '\x{{a0}}\x{{202f}}][0-9]{{3}})+"
-        decimal[mark] = (mask(cells, f"(?:[0-9]*|{whole})[{mark}][0-9]+") & ~mask(cells, _AMBIGUOUS)).sum()
+        decimal[mark] = int((mask(cells, f"(?:[0-9]*|{whole})[{mark}][0-9]+") & ~mask(cells, _AMBIGUOUS)).sum())
         grouped = f"[1-9][0-9]{{0,2}}(?:[{mark}][0-9]{{3}})+(?:[{mark}][0-9]{{3}}|[{other}][0-9]+)"
-        thousands[mark] = mask(cells, grouped).sum()
+        thousands[mark] = int(mask(cells, grouped).sum())
     return +decimal, +thousands
 
 

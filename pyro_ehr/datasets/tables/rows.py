@@ -34,7 +34,7 @@ class Rows:
     stay: NDArray[np.int32]
     opening: NDArray[np.bool_] | None = None
 
-    def take(self, rows: NDArray[np.intp]) -> "Rows":
+    def take(self, rows: NDArray[np.intp]) -> Rows:
         table = self.table.take(rows)
         opening = None if self.opening is None else self.opening[rows]
         return replace(
@@ -167,4 +167,4 @@ def _filled(table: Table, rows: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 def _was_merged(named_stays: NDArray, orphans: NDArray[np.bool_], named: NDArray[np.bool_]) -> bool:
     """Merged cells, once exported, leave each id on one row, with most rows bare. A few lost ids do not look so."""
-    return len(np.unique(named_stays)) == len(named_stays) and 2 * orphans.sum() >= named.sum()
+    return len(np.unique(named_stays)) == len(named_stays) and bool(2 * orphans.sum() >= named.sum())

@@ -20,7 +20,7 @@ class Cells:
     rows: NDArray[np.intp]
 
     @classmethod
-    def whole(cls, column: Column) -> "Cells":
+    def whole(cls, column: Column) -> Cells:
         return cls(column, np.arange(len(column.array)))
 
 
@@ -34,7 +34,7 @@ class Entries:
     value: NDArray[np.float64]
 
     @classmethod
-    def stacked(cls, parts: Mapping[str, tuple[NDArray, NDArray]]) -> "Entries":
+    def stacked(cls, parts: Mapping[str, tuple[NDArray, NDArray]]) -> Entries:
         """Join each name's rows and values."""
         row = np.concatenate([np.zeros(0, np.intp), *(rows for rows, _ in parts.values())])
         value = np.concatenate([np.zeros(0), *(values for _, values in parts.values())])

@@ -43,10 +43,10 @@ class Times:
     def has_clock(self) -> bool:
         return self.bare is not None and not (self.bare | np.isnan(self.values)).all()
 
-    def take(self, rows: NDArray[np.intp]) -> "Times":
+    def take(self, rows: NDArray[np.intp]) -> Times:
         return replace(self, values=self.values[rows], bare=None if self.bare is None else self.bare[rows])
 
-    def per_stay(self, rows: Rows, advice: str) -> "Times":
+    def per_stay(self, rows: Rows, advice: str) -> Times:
         values = rows.per_stay(self.column, self.values, advice)
         bare = None if self.bare is None else np.bincount(rows.stay[self.bare], minlength=len(values)) > 0
         return replace(self, values=values, bare=bare)

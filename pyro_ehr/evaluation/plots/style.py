@@ -100,6 +100,6 @@ def _family_with(character: str) -> str | None:
         try:
             if font_manager.get_font(font.fname).get_char_index(ord(character)):
                 return font.name
-        except (OSError, RuntimeError):  # matplotlib's list of fonts outlives the files.
+        except OSError, RuntimeError:  # matplotlib's list of fonts outlives the files.
             continue
     return None

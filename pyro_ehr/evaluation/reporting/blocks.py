@@ -28,21 +28,21 @@ class Picture:
     @classmethod
     def of_plot(
         cls, title: str, reading: str, plot: Callable, *args: Any, size: tuple[float, float] = SIZE, **options: Any
-    ) -> "Picture":
+    ) -> Picture:
         """Draw a plot that takes `ax`. A bare Figure needs no display, and pyplot never hears of it."""
         figure = sized_figure(Figure(dpi=DPI), size)
         plot(*args, ax=figure.subplots(), **options)
         return cls._of_figure(title, reading, figure)
 
     @classmethod
-    def of_panels(cls, title: str, reading: str, plot: Callable, *args: Any, **options: Any) -> "Picture":
+    def of_panels(cls, title: str, reading: str, plot: Callable, *args: Any, **options: Any) -> Picture:
         """Draw a plot that takes `figure`."""
         figure = Figure(dpi=DPI)
         plot(*args, figure=figure, **options)
         return cls._of_figure(title, reading, figure)
 
     @classmethod
-    def _of_figure(cls, title: str, reading: str, figure: Figure) -> "Picture":
+    def _of_figure(cls, title: str, reading: str, figure: Figure) -> Picture:
         png = BytesIO()
         # `savefig` would go through the drawing twice.
         FigureCanvasAgg(figure).print_png(png, metadata={"Software": None})

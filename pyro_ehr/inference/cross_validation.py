@@ -93,6 +93,8 @@ def _mean(datasets: list[xr.Dataset]) -> xr.Dataset:
 def _mean_curve(curves: list[xr.DataArray]) -> xr.DataArray:
     """A fold's curve stays level after its last hour."""
     hours = max((curve["hour"] for curve in curves), key=len)
+    # The folds draw with one seed. Were like draws averaged, their noise would not shrink as the observed one does.
+    curves = [curve.roll(draw=fold) if "draw" in curve.dims else curve for fold, curve in enumerate(curves)]
     return xr.concat([curve.reindex(hour=hours, method="ffill") for curve in curves], "fold", join="inner").mean("fold")
 
 

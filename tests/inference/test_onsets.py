@@ -13,6 +13,7 @@ from pyro_ehr import Cohort
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.guides import MGPMSGuide
 from pyro_ehr.inference import Posterior, cross_validate, evidence, laplace, load
+from pyro_ehr.inference.cross_validation import _mean_curve
 from pyro_ehr.inference.pair import Pair
 from pyro_ehr.models import MGPMS
 from pyro_ehr.models.experts import Weights
@@ -157,6 +158,16 @@ def test_cross_validation_scores_every_hour_at_risk():
         results.trajectory["risk"].isel(time=0).notnull().all(["horizon", "event"]) == (TRAIN.onsets["time"] > 1)
     ).all()
     assert results.checks["posterior_predictive"]["event_curve"].dims == ("chain", "draw", "event", "hour")
+
+
+def test_the_folds_replicated_curves_vary_as_those_of_the_whole_cohort():
+    posterior, cohort = trained("vrnn"), timed(simulated(100, 8, seed=2))
+    whole, *folds = (
+        posterior.posterior_predictive(part)["posterior_predictive"]["event_curve"]
+        for part in [cohort, *(cohort.select(cohort.stays[fold::5]) for fold in range(5))]
+    )
+    ratio = _mean_curve(folds).std("draw") / whole.std("draw")
+    assert 0.6 < ratio.isel(hour=slice(3)).mean() < 1.3
 
 
 RATES = np.array([[0.01, 0.05], [0.08, 0.02]])

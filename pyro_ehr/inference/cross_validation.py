@@ -19,6 +19,8 @@ from pyro_ehr.inference.incidence import Horizons
 from pyro_ehr.inference.parameters import by_fold
 from pyro_ehr.inference.posterior import Posterior, stay_ids
 from pyro_ehr.inference.results import Results
+from pyro_ehr.inference.risk_tables import assessed_horizons
+from pyro_ehr.models.start import steps_followed
 
 
 def cross_validate(
@@ -56,11 +58,14 @@ def cross_validate(
                 "the part that it is given"
             )
         seen.add(rest.digest())
+        if horizon is None and posterior.horizon and cohort.onsets is not None:
+            # The fold that holds out the stay with the longest follow-up may learn a shorter horizon than this one.
+            step = posterior.schema.step
+            reach = step * min(steps_followed(cohort.select(numbers != other), step) for other in range(folds))
+            horizon = assessed_horizons(min(posterior.horizon, reach), posterior.schema)
         parts.append(
             posterior.assess(held, [stay for stay in examples if stay in held.stays], seed=seed, horizon=horizon)
         )
-        if (trajectory := parts[0].trajectory) is not None and "horizon" in trajectory.dims:
-            horizon = trajectory["horizon"].to_numpy()
 
     def joined(name: str) -> xr.Dataset | None:
         found = [dataset for part in parts if (dataset := getattr(part, name)) is not None]

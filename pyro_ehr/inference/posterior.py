@@ -240,8 +240,7 @@ class Posterior:
         For outcomes in time, `horizon` is one or several; by default a quarter, a half and the whole of the longest.
         """
         if self.horizon and horizon is None:
-            every = risk_tables.every_horizon(self._pair.core)
-            horizon = [every[-(-len(every) // part) - 1] for part in (4, 2, 1)]
+            horizon = risk_tables.assessed_horizons(self.horizon, self.schema)
         hours = self._hours(horizon)
         core, stays, shown = self._pair.core, self._conformed(cohort), None
         cohort, scored = stays.cohort, scorable(stays.cohort, stays.seen)

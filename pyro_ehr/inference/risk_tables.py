@@ -12,6 +12,7 @@ from scipy.special import expit
 from pyro_ehr.arguments import tails
 from pyro_ehr.data import Cohort
 from pyro_ehr.data.batch import Query
+from pyro_ehr.data.schema import Schema
 from pyro_ehr.data.time import TOLERANCE, Duration, step_index, to_hours
 from pyro_ehr.errors import SettingError
 from pyro_ehr.inference import incidence, risk
@@ -94,6 +95,12 @@ def curves(
 
 def every_horizon(model: Model) -> NDArray[np.float64]:
     return model.schema.times(round(float(incidence.horizons_of(model, None)) / model.schema.step))
+
+
+def assessed_horizons(longest: float, schema: Schema) -> list[float]:
+    """A quarter, a half and the whole of `longest`, in whole steps."""
+    every = schema.times(round(longest / schema.step))
+    return [every[-(-len(every) // part) - 1] for part in (4, 2, 1)]
 
 
 def _event_has_happened(cohort: Cohort) -> NDArray[np.bool_]:

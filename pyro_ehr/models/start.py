@@ -25,8 +25,7 @@ USUAL_AHEADS, USUAL_HORIZON, MAX_AHEADS = 24, 24.0, 500
 
 def longest_horizon(cohort: Cohort, horizon: Duration | None, step: float) -> float:
     """In hours, as a whole number of steps that some stay was followed for."""
-    assert cohort.onsets is not None
-    followed = math.ceil(in_steps(cohort.onsets, cohort.kinds, step)[:, 0].max()) - 1
+    followed = steps_followed(cohort, step)
     hours = max(USUAL_AHEADS * step, USUAL_HORIZON) if horizon is None else to_hours(horizon, "horizon")
     steps = int(step_index(hours, step)) + 1
     if horizon is not None and steps > MAX_AHEADS:
@@ -36,6 +35,12 @@ def longest_horizon(cohort: Cohort, horizon: Duration | None, step: float) -> fl
             f"horizon={horizon!r} is longer than the {followed * step:g} h that any stay was followed for"
         )
     return round(min(steps, followed, MAX_AHEADS) * step, 12)
+
+
+def steps_followed(cohort: Cohort, step: float) -> int:
+    """The most steps that any stay was followed for after its first."""
+    assert cohort.onsets is not None
+    return math.ceil(in_steps(cohort.onsets, cohort.kinds, step)[:, 0].max()) - 1
 
 
 def sample_of(cohort: Cohort, steps: int) -> Cohort:

@@ -10,6 +10,7 @@ import xarray as xr
 from scipy.special import expit
 
 from pyro_ehr import Cohort
+from pyro_ehr.data.splits import fold_numbers
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.guides import MGPMSGuide
 from pyro_ehr.inference import Posterior, cross_validate, evidence, laplace, load
@@ -158,6 +159,15 @@ def test_cross_validation_scores_every_hour_at_risk():
         results.trajectory["risk"].isel(time=0).notnull().all(["horizon", "event"]) == (TRAIN.onsets["time"] > 1)
     ).all()
     assert results.checks["posterior_predictive"]["event_curve"].dims == ("chain", "draw", "event", "hour")
+
+
+def test_cross_validation_takes_horizons_that_every_fold_can_learn():
+    cohort = timed(whole := simulated(50, 6))
+    last_fold = (fold_numbers(cohort.patients, cohort.strata, 2, 0) == 1) & (cohort.strata == 0)
+    hours = {kind: cohort.onsets["time"].where(cohort.onsets["event"] == kind) for kind in KINDS}
+    cohort = whole.with_onsets(hours, follow_up={last_fold.idxmax(): 9})
+    results = cross_validate(lambda part: Posterior(*build("vrnn", part, additive=False)), cohort, folds=2)
+    assert list(results.trajectory["horizon"]) == [2, 3, 5]
 
 
 def test_the_folds_replicated_curves_vary_as_those_of_the_whole_cohort():

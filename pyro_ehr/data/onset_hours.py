@@ -41,6 +41,8 @@ def follow_up_hours(follow_up: Any, stays: pd.Index) -> NDArray[np.float64]:
 
 def _once_by_stay(values: Any, stays: pd.Index, what: str) -> pd.Series:
     """A column of a long table repeats each stay's value, which is fine while the repeats agree."""
+    if getattr(values, "dims", None) == ("stay",) and "stay" in values.coords:
+        values = values.to_series()
     if isinstance(values, pd.Series) and values.index.has_duplicates:
         values = values[~pd.DataFrame({"stay": values.index, "value": values.array}).duplicated().to_numpy()]
         if values.index.has_duplicates:

@@ -202,3 +202,9 @@ def test_onsets_in_a_dataset_of_whole_records_cut_them(whole):
     assert last_pulses(Cohort.from_xarray(data.drop_vars("label"))) == [3, *[10] * 5]
     with pytest.raises(DataError, match="cannot go with `label`"):
         Cohort.from_xarray(data)
+
+
+def test_data_arrays_are_matched_by_their_stays(whole):
+    hours, ends = (pd.Series(values, STAYS).rename_axis("stay") for values in ([2, 3, 4, NAN, NAN, NAN], range(4, 10)))
+    turned = whole.with_onsets({"sepsis": hours[::-1].to_xarray()}, ends[::-1].to_xarray())
+    pd.testing.assert_frame_equal(turned.onsets, whole.with_onsets({"sepsis": hours}, ends).onsets)

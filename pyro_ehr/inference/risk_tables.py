@@ -48,7 +48,7 @@ def risks(
     else:
         coords = {"horizon": np.atleast_1d(hours), "event": list(schema.onsets)}
         found = incidence.risks(pair, grid, query, calibrations, interval, coords["horizon"])
-        over = _event_has_happened(cohort)
+        over = _event_has_happened(cohort, schema)
         found[:, over, grid.lengths[over] - 1 if query == "trajectory" else 0] = np.nan
         cautions = cautions.mask(over & (query == "risk"), HAPPENED)
     coords = {"stay": cohort.stays, "time": schema.times(found.shape[2])} | coords
@@ -87,7 +87,7 @@ def curves(
     ended = (result["hour"] < (at or 0) - TOLERANCE).to_numpy()
     for name in ("risk", "low", "high"):
         result[name].values[ended] = np.nan
-    ended &= ~_event_has_happened(stays.cohort)
+    ended &= ~_event_has_happened(stays.cohort, pair.core.schema)
     return result.assign(
         caution=("stay", np.where(ended, f"the record ends before hour {at or 0:g}", result["caution"]))
     )
@@ -103,8 +103,10 @@ def assessed_horizons(longest: float, schema: Schema) -> list[float]:
     return [every[-(-len(every) // part) - 1] for part in (4, 2, 1)]
 
 
-def _event_has_happened(cohort: Cohort) -> NDArray[np.bool_]:
-    """By the end of each stay's record."""
+def _event_has_happened(cohort: Cohort, schema: Schema) -> NDArray[np.bool_]:
+    """By the end of each record's last step. Of a record that a window has cut, nothing later is known."""
     if cohort.onsets is None:
         return np.zeros(len(cohort), bool)
-    return (cohort.onsets["event"].notna() & (cohort.onsets["time"] <= cohort.lengths + TOLERANCE)).to_numpy()
+    is_cut = cohort.lengths > (cohort.window or np.inf) - TOLERANCE
+    ends = cohort.lengths.where(is_cut, (step_index(cohort.lengths, schema.step) + 1) * schema.step)
+    return (cohort.onsets["event"].notna() & (cohort.onsets["time"] <= ends + TOLERANCE)).to_numpy()

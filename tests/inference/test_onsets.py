@@ -66,6 +66,15 @@ def test_a_risk_is_there_just_while_the_stay_is_at_risk(posterior):
     assert all("has happened" in text for text in last["caution"].values[had_event])
 
 
+def test_an_event_between_the_records_end_and_its_steps_end_leaves_no_risk():
+    whole = WHOLE.select(WHOLE.stays[:2]).until(4.2)
+    cohort = replace(whole, window=None).with_onsets({"fall": [4.6, 5.1], "discharge": [np.nan] * 2}, np.inf)
+    posterior = trained("vrnn")
+    for risk in (posterior.trajectory(cohort)["risk"].sel(time=5), posterior.predict(cohort)["risk"]):
+        assert risk.isnull().all("event").values.tolist() == [True, False]
+    assert posterior.predict(cohort.until(4.2))["risk"].notnull().all()
+
+
 def test_nothing_later_is_an_input(posterior):
     """Other values after hour 4, other onsets, no onsets at all, and other batch-mates change no risk up to then."""
     frame = WHOLE.to_frame()

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -207,13 +207,13 @@ def _curves(changes: dict[str, tuple[Source, NDArray]], schema: Schema) -> xr.Da
     if not found:
         return xr.Dataset()
     labels, held, units, curves = map(list, zip(*found, strict=True))
-    variables = {
+    variables: dict[str, Any] = {
         "effect_curve": ((*SAMPLE, "curve", "point"), np.stack(curves, 1)[None]),
         "held": (("curve", "point"), np.array(held)[:, CURVE]),
         "typical": ("curve", np.array(held)[:, 0]),
         "unit": ("curve", units),
-        "event_rate": schema.event_rate,
     }
+    variables |= {} if schema.onsets else {"event_rate": schema.event_rate}
     return xr.Dataset(variables, {"curve": labels, "point": np.arange(POINTS)})
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from matplotlib.figure import Figure
 from scipy.special import expit
 
-from pyro_ehr import Cohort
+from pyro_ehr import Cohort, evaluation
 from pyro_ehr.data.splits import fold_numbers
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.guides import MGPMSGuide
@@ -132,6 +133,18 @@ def test_a_saved_model_gives_the_same(posterior, tmp_path):
     assert_close(opened.incidence(TEST, at=4), posterior.incidence(TEST, at=4))
 
 
+def test_an_effect_is_drawn_as_an_odds_ratio_for_one_kind():
+    parameters = trained("vrnn").parameters(TEST, 20)
+    for event, shown in [(None, "fall"), ("discharge", "discharge")]:
+        ax = evaluation.plot_effect(parameters, "HR", event=event, ax=Figure().subplots())
+        change = parameters["posterior"]["effect_curve"].sel(event=shown, curve="HR").median(["chain", "draw"])
+        np.testing.assert_allclose(np.sort(ax.lines[0].get_ydata()), np.sort([1, *np.exp(change)]), rtol=1e-5)
+        assert ax.get_ylabel().endswith(shown)
+    for wrong, cause in [({"event": "death"}, "was asked for"), ({"baseline": 0.1}, "for a label")]:
+        with pytest.raises(SettingError, match=cause):
+            evaluation.plot_effect(parameters, "HR", **wrong)
+
+
 def test_wrong_questions_are_named():
     posterior = trained("mgp")
     for ask, cause in [
@@ -168,6 +181,7 @@ def test_cross_validation_scores_every_hour_at_risk():
         results.trajectory["risk"].isel(time=0).notnull().all(["horizon", "event"]) == (TRAIN.onsets["time"] > 1)
     ).all()
     assert results.checks["posterior_predictive"]["event_curve"].dims == ("chain", "draw", "event", "hour")
+    assert len(evaluation.plot_effect(results.checks, "HR", ax=Figure().subplots()).collections) == 2
 
 
 def test_cross_validation_takes_horizons_that_every_fold_can_learn():

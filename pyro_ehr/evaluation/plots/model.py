@@ -25,6 +25,7 @@ from pyro_ehr.evaluation.plots.style import (
     size_for_rows,
     sized_figure,
 )
+from pyro_ehr.evaluation.targets import chosen
 
 LOSSES = {"train_loss": ("Training", BLUE, "-"), "validation_loss": ("Validation", VERMILLION, "--")}
 
@@ -34,6 +35,7 @@ def plot_effect(
     name: str,
     *,
     baseline: float | None = None,
+    event: str | None = None,
     interval: float = 0.9,
     label: str = "Model",
     color: str = BLUE,
@@ -42,7 +44,8 @@ def plot_effect(
     """The risk as a feature or a numeric covariate holds each value, from `Posterior.parameters` or the checks.
 
     It is for a patient whose risk at the typical value is `baseline`, by default the training stays' event rate. After
-    cross-validation each fold has a line and a band.
+    cross-validation each fold has a line and a band. For outcomes in time it is the odds ratio of the hazard of
+    `event`, by default the first kind.
     """
     group = parameters.children.get("posterior") if isinstance(parameters, xr.DataTree) else None
     if group is None or "effect_curve" not in group.data_vars:
@@ -52,10 +55,15 @@ def plot_effect(
     names, ends = group.indexes["curve"].tolist(), tails(interval)
     if name not in names:
         raise SettingError(f"there is no curve for {name!r}; choose from {names}")
-    constants = parameters["constant_data"].to_dataset()[["held", "typical", "unit", "event_rate"]]
-    curve = constants.assign(change=group.to_dataset()["effect_curve"]).sel(curve=name)
-    baseline = curve["event_rate"].mean().item() if baseline is None else baseline
-    if not 0 < baseline < 1:
+    constants = parameters["constant_data"].to_dataset()
+    curve = constants[["held", "typical", "unit"]].assign(change=group.to_dataset()["effect_curve"]).sel(curve=name)
+    if "event" in curve.dims:
+        if baseline is not None:
+            raise SettingError("baseline= is for a label; for outcomes in time the curve is an odds ratio")
+        curve = chosen(curve, None, event or curve["event"].to_numpy()[0])
+    elif event is not None:
+        raise SettingError("event= is for outcomes in time, and this model has a label")
+    elif not 0 < (baseline := constants["event_rate"].mean().item() if baseline is None else baseline) < 1:
         raise SettingError(f"baseline must be a risk between 0 and 1, not {baseline!r}")
     folds = [curve.sel(fold=fold) for fold in curve["fold"]] if "fold" in curve.dims else [curve]
     ax = prepared(ax, "", "Risk")
@@ -63,16 +71,21 @@ def plot_effect(
         # At the typical value there is no change, and so no doubt of it.
         values = np.append(fold["held"], fold["typical"])
         changes = np.c_[fold["change"].quantile([0.5, *ends], ["chain", "draw"]), np.zeros(3)]
-        middle, low, high = expit(logit(baseline) + changes[:, values.argsort()])
+        changes = changes[:, values.argsort()]
+        middle, low, high = np.exp(changes) if baseline is None else expit(logit(baseline) + changes)
         ax.plot(np.sort(values), middle, color=color, label=label)
         ax.fill_between(np.sort(values), low, high, color=color, **BAND | {"alpha": BAND["alpha"] / len(folds) ** 0.5})
-    ax.axhline(baseline, label="At the typical value", **REFERENCE)
+    ax.axhline(baseline or 1, label="At the typical value", **REFERENCE)
     (text, unit), style = literal([name, folds[0]["unit"].item()])
     ax.set_xlabel(f"{text} ({unit})" if unit else text, **style)
     ax.update_datalim([(values[0], 0)])
     ax.autoscale(axis="y")
     ax.set_ylim(bottom=0, auto=None)
-    as_percent(ax.yaxis)
+    if baseline is None:
+        (kind,), style = literal([curve["event"].item()])
+        ax.set_ylabel(f"Odds ratio of the hazard of {kind}", **style)
+    else:
+        as_percent(ax.yaxis)
     add_legend(ax)
     return ax
 

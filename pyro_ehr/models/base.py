@@ -379,6 +379,8 @@ class Model(nn.Module):
         if self.additive and inputs and self.needs_additive(batch):
             additive = self.additive(inputs, w.effects) + self.base_log_odds
         if self.hazard:
+            if self.outcome != Binary():
+                raise SettingError("`model.outcome` is a label's likelihood, and has no effect on outcomes in time")
             share = (
                 torch.stack([one.share for one in self.additives])
                 if self.additive

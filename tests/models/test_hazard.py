@@ -14,7 +14,7 @@ from pyro_ehr import datasets
 from pyro_ehr.data.onsets import in_steps
 from pyro_ehr.errors import DataError, LimitError, SettingError
 from pyro_ehr.models import MGPMS, VRNN, Model
-from pyro_ehr.outcomes import Hazard, Onsets
+from pyro_ehr.outcomes import Binary, Hazard, Onsets
 from pyro_ehr.outcomes.hazard import first_event
 
 from .small import KINDS, snapshot, traces, train_by_svi, unchanged
@@ -155,3 +155,10 @@ def test_a_kind_with_nothing_to_learn_from_is_named():
 def test_a_model_without_the_likelihood_is_refused():
     with pytest.raises(SettingError, match="no likelihood for outcomes in time"):
         Model.from_cohort(TASK)
+
+
+def test_a_labels_likelihood_is_refused_and_not_ignored():
+    model, _ = build("vrnn")
+    model.outcome = Binary(positive_weight=5.0)
+    with pytest.raises(SettingError, match="no effect on outcomes in time"):
+        pyro.poutine.trace(model).get_trace(next(model.batches(TASK)))

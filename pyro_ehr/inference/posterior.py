@@ -117,7 +117,7 @@ class Posterior:
         """
         core = self._pair.core
         size, hour = len(risk_tables.every_horizon(core)), None if at is None else risk_tables.origin_hour(core, at)
-        stays = self._conformed(cohort.until(hour) if hour and isinstance(cohort, Cohort) else cohort)
+        stays = self._conformed(cohort, until=hour)
         require_room(
             24.0 * len(cohort) * size * len(self.schema.onsets), max_gb, "take stays in parts with `cohort.select`"
         )
@@ -334,8 +334,9 @@ class Posterior:
         """Write one file, atomically. It holds no stay's id or record."""
         storage.write(path, self._pair, self.calibrations, self.history)
 
-    def _conformed(self, cohort: Cohort, past_window: bool = False) -> Stays:
-        conformed, cautions = self.schema.conform(cohort, cut=not past_window)
+    def _conformed(self, cohort: Cohort, past_window: bool = False, until: float | None = None) -> Stays:
+        known = cohort.until(until) if until and isinstance(cohort, Cohort) else cohort
+        conformed, cautions = self.schema.conform(known, cut=not past_window)
         self.schema.check_outcome(conformed)
         is_training_cohort = len(cohort) == self.schema.stays and cohort.digest() == self.schema.digest
         seen = self._pair.core.training_stays.overlap(conformed) | is_training_cohort

@@ -131,6 +131,7 @@ def test_a_saved_model_gives_the_same(posterior, tmp_path):
     opened = load(tmp_path / "model")
     assert opened.horizon == HORIZON
     assert_close(opened.incidence(TEST, at=4), posterior.incidence(TEST, at=4))
+    assert len(opened.incidence(TRAIN, at=4)["risk"].attrs["seen"]) == len(TRAIN)
 
 
 def test_an_effect_is_drawn_as_an_odds_ratio_for_one_kind():

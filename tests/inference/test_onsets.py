@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from matplotlib.figure import Figure
 from scipy.special import expit
 
-from pyro_ehr import Cohort
+from pyro_ehr import Cohort, evaluation
+from pyro_ehr.data.splits import fold_numbers
 from pyro_ehr.errors import DataError, SettingError
 from pyro_ehr.guides import MGPMSGuide
 from pyro_ehr.inference import Posterior, cross_validate, evidence, laplace, load
+from pyro_ehr.inference.cross_validation import _mean_curve
 from pyro_ehr.inference.pair import Pair
 from pyro_ehr.models import MGPMS
 from pyro_ehr.models.experts import Weights
@@ -62,6 +65,15 @@ def test_a_risk_is_there_just_while_the_stay_is_at_risk(posterior):
     last = posterior.predict(TEST, horizon="4h")
     assert (last["risk"].isnull().all("event") == had_event).all() and 0 < had_event.sum() < len(TEST)
     assert all("has happened" in text for text in last["caution"].values[had_event])
+
+
+def test_an_event_between_the_records_end_and_its_steps_end_leaves_no_risk():
+    whole = WHOLE.select(WHOLE.stays[:2]).until(4.2)
+    cohort = replace(whole, window=None).with_onsets({"fall": [4.6, 5.1], "discharge": [np.nan] * 2}, np.inf)
+    posterior = trained("vrnn")
+    for risk in (posterior.trajectory(cohort)["risk"].sel(time=5), posterior.predict(cohort)["risk"]):
+        assert risk.isnull().all("event").values.tolist() == [True, False]
+    assert posterior.predict(cohort.until(4.2))["risk"].notnull().all()
 
 
 def test_nothing_later_is_an_input(posterior):
@@ -119,6 +131,19 @@ def test_a_saved_model_gives_the_same(posterior, tmp_path):
     opened = load(tmp_path / "model")
     assert opened.horizon == HORIZON
     assert_close(opened.incidence(TEST, at=4), posterior.incidence(TEST, at=4))
+    assert len(opened.incidence(TRAIN, at=4)["risk"].attrs["seen"]) == len(TRAIN)
+
+
+def test_an_effect_is_drawn_as_an_odds_ratio_for_one_kind():
+    parameters = trained("vrnn").parameters(TEST, 20)
+    for event, shown in [(None, "fall"), ("discharge", "discharge")]:
+        ax = evaluation.plot_effect(parameters, "HR", event=event, ax=Figure().subplots())
+        change = parameters["posterior"]["effect_curve"].sel(event=shown, curve="HR").median(["chain", "draw"])
+        np.testing.assert_allclose(np.sort(ax.lines[0].get_ydata()), np.sort([1, *np.exp(change)]), rtol=1e-5)
+        assert ax.get_ylabel().endswith(shown)
+    for wrong, cause in [({"event": "death"}, "was asked for"), ({"baseline": 0.1}, "for a label")]:
+        with pytest.raises(SettingError, match=cause):
+            evaluation.plot_effect(parameters, "HR", **wrong)
 
 
 def test_wrong_questions_are_named():
@@ -157,6 +182,26 @@ def test_cross_validation_scores_every_hour_at_risk():
         results.trajectory["risk"].isel(time=0).notnull().all(["horizon", "event"]) == (TRAIN.onsets["time"] > 1)
     ).all()
     assert results.checks["posterior_predictive"]["event_curve"].dims == ("chain", "draw", "event", "hour")
+    assert len(evaluation.plot_effect(results.checks, "HR", ax=Figure().subplots()).collections) == 2
+
+
+def test_cross_validation_takes_horizons_that_every_fold_can_learn():
+    cohort = timed(whole := simulated(50, 6))
+    last_fold = (fold_numbers(cohort.patients, cohort.strata, 2, 0) == 1) & (cohort.strata == 0)
+    hours = {kind: cohort.onsets["time"].where(cohort.onsets["event"] == kind) for kind in KINDS}
+    cohort = whole.with_onsets(hours, follow_up={last_fold.idxmax(): 9})
+    results = cross_validate(lambda part: Posterior(*build("vrnn", part, additive=False)), cohort, folds=2)
+    assert list(results.trajectory["horizon"]) == [2, 3, 5]
+
+
+def test_the_folds_replicated_curves_vary_as_those_of_the_whole_cohort():
+    posterior, cohort = trained("vrnn"), timed(simulated(100, 8, seed=2))
+    whole, *folds = (
+        posterior.posterior_predictive(part)["posterior_predictive"]["event_curve"]
+        for part in [cohort, *(cohort.select(cohort.stays[fold::5]) for fold in range(5))]
+    )
+    ratio = _mean_curve(folds).std("draw") / whole.std("draw")
+    assert 0.6 < ratio.isel(hour=slice(3)).mean() < 1.3
 
 
 RATES = np.array([[0.01, 0.05], [0.08, 0.02]])

@@ -41,6 +41,12 @@ def _in_order(table: Any, stays: pd.Index, what: str) -> Any:
 def by_stay(values: Any, stays: pd.Index, what: str) -> pd.Series:
     if values is None:
         return pd.Series(np.nan, stays)
+    if (
+        getattr(values, "dims", None) == ("stay",)
+        and values.get_index("stay").isin(stays).all()
+        and "stay" in values.coords
+    ):
+        values = values.to_series()
     if isinstance(values, pd.Series | Mapping):
         return _aligned(pd.Series(values), stays, what)
     if np.ndim(values) != 1:

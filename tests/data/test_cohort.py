@@ -3,6 +3,7 @@ from datetime import timedelta
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 from pyro_ehr import Cohort
 from pyro_ehr.data.splits import fold_numbers
@@ -176,3 +177,9 @@ def test_other_labels_take_the_old_outcome_out_of_the_population():
     assert cohort.with_labels([1, 1, 0]).population == "Adults."
     for fewer in (None, [0, np.nan, 1]):
         assert cohort.with_labels(fewer).population == cohort.population
+
+
+def test_labels_in_a_data_array_are_matched_by_stay():
+    cohort = Cohort.from_arrays(np.ones((3, 2, 1)), stays=["a", "b", "c"])
+    labels = xr.DataArray([1, 0, 0], {"stay": ["c", "b", "a"]})
+    assert cohort.with_labels(labels).labels.tolist() == [0, 0, 1]

@@ -29,6 +29,8 @@ MODELS = {
     "mgp-ms-members": (MGPMS, MGPMSGuide, ATTENTIVE | PLAIN | {"members": 3}),
     "vrnn-directions": (VRNN, VRNNGuide, RECURRENT | PLAIN | {"members": 2, "directions": 2}),
     "mgp-ms-gru": (MGPMS, MGPMSGuide, PLAIN | {"width": 8, "head": "gru", "own_times": True, "draws": 2}),
+    "vrnn-timed": (VRNN, VRNNGuide, RECURRENT | PLAIN | {"horizon": "4h"}),
+    "mgp-ms-timed": (MGPMS, MGPMSGuide, ATTENTIVE | PLAIN | {"members": 2, "horizon": "4h"}),
 }
 UPDATES = [
     ("20min", {"HR": 112, "Lactate": 3.1}, []),
@@ -82,8 +84,9 @@ def write(folder, epochs=5):
     folder.mkdir()
     train, test = datasets.simulate(104, hours=8).split(0.04)
     write_inputs(test, folder)
-    for name in MODELS:
-        write_model(name, train, folder, epochs)
+    timed = datasets.simulate(100, hours=8, seed=1, timed=True)
+    for name, (_, _, settings) in MODELS.items():
+        write_model(name, timed if "horizon" in settings else train, folder, epochs)
     write_monitor(folder)
 
 

@@ -165,6 +165,11 @@ class Schema:
         return [*self.numeric, *self.categorical]
 
     @property
+    def events(self) -> float:
+        """The number of stays with the rarer outcome."""
+        return self.labelled * min(self.event_rate, 1 - self.event_rate)
+
+    @property
     def usual_length(self) -> float:
         """In hours."""
         return self.usual_steps * self.step

@@ -86,13 +86,11 @@ class Additive(nn.Module):
         self.log_information = nn.Parameter(torch.zeros(rank + 1))
         self.register_buffer("factor", torch.randn(size, rank))
         self.register_buffer("rest", torch.zeros(size))
-        events = (
-            schema.labelled * min(schema.event_rate, 1 - schema.event_rate) if kind is None else schema.onsets[kind]
-        )
+        events = schema.events if kind is None else schema.onsets[kind]
         # A hazard's scores are departures from its baseline already.
         self.base_log_odds = float(logit(schema.event_rate)) if kind is None else 0.0
         # A network needs more events than this expert does.
-        self.expected_share = 0.52 * events / (events + 25)
+        self.expected_share = 0.52 * events / (events + 25) * plenty(events)
         self.register_buffer("share", torch.tensor(self.expected_share))
 
     def forward(self, inputs: Inputs, effects: Tensor) -> Tensor:
@@ -182,6 +180,11 @@ class Additive(nn.Module):
             self.factor.copy_(rows.mT @ leading)
         self.rest.copy_((rows.square().sum(0) - self.factor.square().sum(1)).clamp(min=0))
         self.log_information.zero_()
+
+
+def plenty(events: float) -> float:
+    """From 0 to 1, how far this many events can teach more than the simplest form of the risk."""
+    return min(1.0, events / 200)
 
 
 def weighed(inputs: Inputs, log_factors: Tensor) -> Inputs:

@@ -26,7 +26,7 @@ from pyro_ehr.errors import SettingError
 from pyro_ehr.gp import MultitaskGP, Solver, time_kernels
 from pyro_ehr.gp.variogram import match_moments
 from pyro_ehr.models import stages
-from pyro_ehr.models.additive import Additive
+from pyro_ehr.models.additive import Additive, plenty
 from pyro_ehr.models.additive_hazards import AdditiveHazards
 from pyro_ehr.models.experts import Risk, Weights, aligned, judge, judge_in_time
 from pyro_ehr.models.parameters import register
@@ -355,8 +355,11 @@ class Model(nn.Module):
         """
         if self.hazard:
             return (steps <= batch.last[:, None]).to(batch.values.dtype)
-        # The additive expert's weights drift with time, so it can attend to early steps at no cost to the late ones.
-        usual, power = self.schema.usual_steps, self.settings.late_emphasis / (2 if additive else 1)
+        usual, power = self.schema.usual_steps, self.settings.late_emphasis
+        if additive:
+            # Its weights drift with time, so early steps cost the late ones nothing, if there are events to learn both
+            # from. Few are spent on the window's end.
+            power *= 4 - 3.5 * plenty(self.schema.events) if self.schema.window else 0.5
         weight = (steps + 1).clamp(max=usual).to(batch.values.dtype) ** power
         return weight * (steps <= batch.last[:, None]) / sum(step**power for step in range(1, usual + 1))
 

@@ -34,7 +34,7 @@ class Settings:
         feature_dropout: the chance that a member loses a stay's feature in training.
         readout_scale: the prior standard deviation of the network's score, for hidden states of unit size.
         precision: of the Gaussian prior on the network's other weights; it is eased below 2,000 labelled stays.
-        late_emphasis: the outcome's loss at step t has the weight t ** late_emphasis; the additive model's, its root.
+        late_emphasis: the outcome's loss at step t has the weight t ** late_emphasis; see `Model.step_weights`.
         hide_rate: the share of cells that training hides.
         recipe: "paper" makes `fit` use the paper's optimiser and schedule.
     """

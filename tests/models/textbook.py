@@ -1,5 +1,6 @@
 """Both objectives written plainly, without Pyro, stacking or padding. They read the models' own weights."""
 
+import numpy as np
 import torch
 from torch.distributions import Gamma, MultivariateNormal, Normal, kl_divergence
 from torch.nn import functional as F
@@ -21,8 +22,12 @@ def label_log_factor(score, label, exponent=0.0, positive_weight=1.0):
     return (positive_weight if label else 1.0) * (1 - right) ** exponent * right.log()
 
 
-def step_weight(model, steps, root=1):
-    usual, power = model.schema.usual_steps, model.settings.late_emphasis / root
+def step_weight(model, steps, additive=False):
+    schema = model.schema
+    usual, power = schema.usual_steps, model.settings.late_emphasis
+    if additive:
+        events = schema.labelled * min(schema.event_rate, 1 - schema.event_rate)
+        power *= np.interp(events, [0, 200], [4, 0.5]) if schema.window else 0.5
     weights = torch.arange(1.0, usual + 1, dtype=torch.float64) ** power
     return (weights / weights.sum())[steps.clamp(max=usual - 1)]
 
@@ -200,7 +205,7 @@ def vrnn_loss(model, guide, batch, noise, analytic):
         running, final = sum(focal(rows[member], probed[member], label) for member in range(members)), 0.0
         if model.additive:
             inputs = (part[stay, :length] for part in model.summaries(batch)[:2])
-            final = additive_log_factor(model, effects, *inputs, label) @ step_weight(model, torch.arange(length), 2)
+            final = additive_log_factor(model, effects, *inputs, label) @ step_weight(model, torch.arange(length), True)
         if len(rows) > members:
             final = final + sum(focal(rows[members + lane], states[lane, -1], label) for lane in lanes)
         total = total + weight["outcome"] * (running @ step_weight(model, torch.arange(length)) + final)
@@ -247,7 +252,7 @@ def mgpms_outcome(model, batch, stay, rows, effects, grid, spread):
     steps, total, additive = torch.arange((length - 1) % model.stride, length, model.stride), 0.0, 0.0
     if settings.summaries:
         inputs = [part[stay, steps] for part in model.summaries(batch, None, (grid, spread))[:2]]
-        additive = additive_log_factor(model, effects, *inputs, label) @ step_weight(model, steps, 2)
+        additive = additive_log_factor(model, effects, *inputs, label) @ step_weight(model, steps, True)
     else:
         inputs, column = (grid[stay, steps], batch.treatments[stay, steps]), torch.arange(settings.width).double()
         angles = steps[:, None] / 10_000 ** (column // 2 * 2 / settings.width)

@@ -52,7 +52,7 @@ def test_a_held_out_stays_values_do_not_reach_its_fold_mates():
         parts.append(part.stays)
         return quick_fit(*build("mgp", part), part, epochs=1, validation=0.3)
 
-    cohorts = COHORT, edited(COHORT, frame, patients=COHORT.patients)
+    cohorts = COHORT, edited(COHORT, frame, patients=COHORT.patients, window=COHORT.window)
     before, after = (cross_validate(train, cohort, folds=2).risk["risk"].to_series() for cohort in cohorts)
     trained_on_it = next(stays for stays in parts if stay not in stays)
     mates = COHORT.stays.difference(trained_on_it).drop(stay)

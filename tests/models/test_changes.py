@@ -140,6 +140,9 @@ def test_a_replaced_kernel(kind, train):
 
 def test_a_guide_that_is_a_plain_function(kind, train):
     model, _ = build(kind)
+    # With three events the network would have next to no say.
+    for additive in model.additives:
+        additive.expected_share = additive.share.fill_(0.5).item()
 
     def guide(batch):
         if model.needs_risk(batch):
